@@ -1,0 +1,1 @@
+"""Sequences, pages, the scheduler and the step loop. No torch, so its tests are instant."""

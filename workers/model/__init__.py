@@ -1,0 +1,1 @@
+"""Everything that touches a tensor: placement, loading, runners, attention and sampling."""
