@@ -1,0 +1,67 @@
+"""A request inside the engine, a step's share of it, and what that step gave."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from workers.protocol.messages import GenerateRequest, Logprob
+
+
+class Sequence:
+    """Prefill and decode are one state: `computed` chases `len(tokens)`, and on reaching it a token is sampled."""
+
+    def __init__(self, request: GenerateRequest) -> None:
+        self.request = request
+        self.tokens = request.prompt + request.generated
+        self.computed = 0  # how many tokens have their KV in the cache
+        self.pages: list[int] = []
+        self.expired = 0  # how many leading pages were given back, being behind the sliding window
+        self.hashes: list[bytes] = []  # of its full pages, worked out when first needed
+        self.state: Any = None  # for a runner that keeps a cache per sequence; dropped with the pages
+        self.prompt_logprobs: list[Logprob] = []
+        self.cached_tokens = 0
+        self.arrived = time.monotonic()
+        self.admitted: float | None = None
+        self.preempted = False
+        self.in_flight = False
+        self.finished = False
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still owed, for the logprob of the prompt token after each."""
+        return range(len(self.prompt_logprobs), len(self.request.prompt) - 1 if self.request.score_prompt else 0)
+
+
+class Chunk:
+    """Positions `start` to `stop - 1` of a sequence, to be computed in one step."""
+
+    def __init__(self, sequence: Sequence, count: int) -> None:
+        self.sequence = sequence
+        self.start = sequence.computed
+        self.stop = self.start + count
+        owed = sequence.unscored
+        self.scores = range(max(self.start, owed.start), min(self.stop, owed.stop))
+        self.samples = self.stop == len(sequence.tokens) and sequence.generated < sequence.request.max_tokens
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.sequence.tokens[self.start : self.stop]
+
+    @property
+    def logit_positions(self) -> list[int]:
+        """The positions whose logits this step needs: the scored ones, then the sampled one."""
+        return [*self.scores, self.stop - 1] if self.samples else list(self.scores)
+
+
+@dataclass
+class Result:
+    """What a runner made of one chunk."""
+
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    error: str | None = None

@@ -1,0 +1,140 @@
+"""The messages between the gateway and a worker."""
+
+from typing import Annotated, Any, Literal, TypedDict
+
+from pydantic import BaseModel, Field
+
+from workers.protocol.settings import (
+    Penalty,
+    Probability,
+    RepetitionPenalty,
+    SamplingDefaults,
+    Temperature,
+    TopK,
+)
+
+VERSION = 1  # raise it when an older gateway or worker would misread a message
+
+State = Literal["loading", "ready", "draining", "down"]
+Finish = Literal["stop", "length"]
+Logprob = tuple[float, list[tuple[int, float]]]  # a token's log-probability, and the likeliest ids with theirs
+
+
+class Sampling(BaseModel):
+    temperature: Temperature = 1
+    top_p: Probability = 1
+    top_k: TopK = 0
+    min_p: Probability = 0
+    repetition_penalty: RepetitionPenalty = 1
+    frequency_penalty: Penalty = 0
+    presence_penalty: Penalty = 0
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    seed: int = 0
+
+
+class GenerateRequest(BaseModel):
+    """POST /generate: one choice of one prompt. The reply is a stream of `Event`s; hanging up cancels it."""
+
+    prompt: list[int] = Field(min_length=1)
+    generated: list[int] = []  # the answer so far, when another worker began it
+    max_tokens: int = Field(ge=0)  # `generated` counts towards this and `min_tokens`
+    min_tokens: int = 0
+    stop_ids: list[int] = []
+    sampling: Sampling = Sampling()
+    choice: int = Field(default=0, ge=0, lt=2**32)
+    logprobs: int | None = Field(
+        default=None, ge=0, le=20
+    )  # how many alternatives to give; None for no logprobs at all
+    score_prompt: bool = False  # give logprobs for the prompt too
+    fingerprint: str | None = None  # refuse if another model now lives at this address
+
+
+class Event(TypedDict, total=False):
+    """What happened to a sequence since its last event. The last one has `finish` or `error`."""
+
+    ids: list[int]
+    logprobs: list[Logprob]
+    finish: Finish
+    error: str
+    # In the first event only:
+    prompt_logprobs: list[Logprob]  # from the prompt's second token on
+    cached_tokens: int
+    queue_seconds: float
+
+
+def merge(event: Event, later: Event) -> None:
+    """Fold a later event of the same sequence into `event`."""
+    ids = event.get("ids", []) + later.get("ids", [])
+    logprobs = event.get("logprobs", []) + later.get("logprobs", [])
+    event.update(later)
+    event["ids"] = ids
+    if logprobs:
+        event["logprobs"] = logprobs
+
+
+class Stats(BaseModel):
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0  # the share of pages that sequences hold; idle cached pages count as free
+    steps: int = 0
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    prefix_queries: int = 0  # in tokens, like the hits
+    prefix_hits: int = 0
+    preemptions: int = 0
+
+
+class Health(BaseModel):
+    """GET /health, with status 200 only when the state is `ready`."""
+
+    protocol: int = VERSION
+    instance: str  # new at every start
+    pid: int
+    names: list[str]  # the served name, then its aliases
+    state: State
+    stats: Stats = Stats()
+
+
+class Deployment(BaseModel):
+    """Where and how a worker runs its model, as measured after loading."""
+
+    device_map: dict[str, str]
+    dtype: str
+    weight_bytes: int
+    kv_bytes: int
+    kv_tokens: int
+    runner: str
+    runner_reason: str
+    warnings: list[str] = []
+
+
+class Handshake(BaseModel):
+    """GET /handshake. Workers with the same fingerprint can continue each other's answers."""
+
+    fingerprint: str
+    vocab_size: int
+    max_context: int
+    stop_ids: list[int]
+    sampling: SamplingDefaults
+    deployment: Deployment
+
+
+class TokenizerInfo(BaseModel):
+    """GET /tokenizer. It is large, so the gateway asks once for each fingerprint."""
+
+    backend: str | None  # tokenizer.json; None if only the worker can run this tokenizer, behind POST /encode
+    options: dict[str, Any]  # for PreTrainedTokenizerFast: named special tokens and the chat template
+    prefix_ids: list[int]  # what surrounds a plain prompt, such as a BOS
+    suffix_ids: list[int]
+    turn_end: str | None  # text that ends an answer, when the template has no token for that
+    pieces: list[str]  # each id's bytes, as Latin-1
+    special_ids: list[int]
+    strips_space: bool  # whether a text's first token loses its leading space, as in SentencePiece
+
+
+class EncodeRequest(BaseModel):
+    """POST /encode: a text, or a chat to put through the template. The reply is a list of ids."""
+
+    text: str = ""
+    messages: list[dict[str, Any]] | None = None
+    template_kwargs: dict[str, Any] = {}

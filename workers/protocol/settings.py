@@ -1,0 +1,101 @@
+"""How to run one model. Each field is also a flag, a `BATON_*` variable and a key in the config file."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+from workers.protocol.units import parse_size
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_DEVICE = re.compile(r"cpu|mps|(cuda|xpu)(:\d+)?")
+_DTYPES = {"fp32": "float32", "f32": "float32", "bf16": "bfloat16", "fp16": "float16", "f16": "float16"}
+
+Size = Annotated[int, BeforeValidator(parse_size)]
+Temperature = Annotated[float, Field(ge=0, le=2)]
+Probability = Annotated[float, Field(ge=0, le=1)]
+TopK = Annotated[int, Field(ge=-1, lt=2**31)]  # 0 and -1 both mean no limit
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class SamplingDefaults(Settings):
+    """What a request gets for the values that it leaves out."""
+
+    temperature: Temperature | None = None
+    top_p: Probability | None = None
+    top_k: TopK | None = None
+    min_p: Probability | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+
+
+class ModelSettings(Settings):
+    model: str = Field(default=DEFAULT_MODEL, min_length=1)
+    """A model's name on huggingface.co, or its folder."""
+    name: str | None = Field(default=None, min_length=1)
+    """The name that clients ask for. Default: MODEL as given."""
+    aliases: list[str] = []
+    """Other names that clients may use."""
+    revision: str | None = None
+    """A branch, tag or commit of the model."""
+    devices: str = "auto"
+    """A comma separates workers and a plus joins one worker's devices: auto, cuda:0,cuda:1, cuda:0+cuda:1, cpu,cpu."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The type of weights and KV cache."""
+    max_memory: Size | None = None
+    """The most memory that a worker may use."""
+    kv_memory: Size | None = None
+    """The size of each worker's KV cache, like 2GiB. Default: what fits, and on a CPU at most 4 GiB."""
+    max_context: int | None = Field(default=None, ge=2)
+    """The most tokens in a prompt and its answer together. Default: the model's limit."""
+    max_batch: int | None = Field(default=None, ge=1)
+    """The most sequences that a worker runs at once. Default: 64 on a CPU, 256 on a GPU."""
+    step_tokens: int | None = Field(default=None, ge=1)
+    """The most tokens in one step; longer prompts are read in chunks. Default: 256 on a CPU, 2048 on a GPU."""
+    step_timeout: float = Field(default=300, gt=0)
+    """Seconds that one step may take before the worker counts as stuck."""
+    sampling: SamplingDefaults = SamplingDefaults()
+    """Defaults for requests, as JSON: {"temperature": 0.7}. They go before the model's own."""
+
+    @property
+    def served_name(self) -> str:
+        return self.name or self.model
+
+    @property
+    def device_groups(self) -> list[list[str]]:
+        """One list of devices for each worker."""
+        return [group.split("+") for group in self.devices.split(",")]
+
+    @field_validator("devices", mode="before")
+    @classmethod
+    def _tidy_devices(cls, value: object) -> str:
+        text = "".join((",".join(map(str, value)) if isinstance(value, list) else str(value)).lower().split())
+        for device in re.split("[,+]", text):
+            if text != "auto" and not _DEVICE.fullmatch(device):
+                raise ValueError(f"{device!r} is not a device; use auto alone, or cpu, cuda:N, xpu:N or mps")
+        return re.sub(r"(cuda|xpu)(?!:)", r"\1:0", text)
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _tidy_dtype(cls, value: object) -> str:
+        text = str(value).strip().lower().removeprefix("torch.")
+        return _DTYPES.get(text, text)
+
+
+class Launch(BaseModel):
+    """All that the supervisor needs to start one worker, and to start it again the same."""
+
+    settings: ModelSettings  # for this worker alone, with the revision resolved
+    folder: Path  # the model's files, so that a restart needs no network
+    label: str  # its devices as the user knows them; the worker itself counts from 0
+    environment: dict[str, str] = {}
+    cores: list[int] = []  # the CPU cores that it keeps to; empty means all
+    memory_share: float = 1  # of the machine's free RAM, when it has to share that with other workers

@@ -1,0 +1,22 @@
+"""Amounts of memory, as people write and read them."""
+
+import re
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|b)", re.IGNORECASE)
+
+
+def parse_size(value: object) -> int:
+    """`8GB` is 8 * 1000**3 bytes and `8 GiB` is 8 * 1024**3. Only an integer may go without a unit."""
+    if isinstance(value, int) and not isinstance(value, bool) and value >= 1024:
+        return value
+    match = _SIZE.fullmatch(value.strip()) if isinstance(value, str) else None
+    if match is None or float(match[1]) == 0:
+        raise ValueError(f"{value!r} is not a size; write one like 8GB, 8 GiB or 512MiB")
+    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def format_size(size: float) -> str:
+    if size >= 2**30:
+        return f"{size / 2**30:.1f} GiB"
+    return f"{size / 2**20:.0f} MiB" if size >= 2**20 else f"{size / 2**10:.0f} KiB"
