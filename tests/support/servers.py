@@ -1,0 +1,122 @@
+"""Baton as real processes, reached over real sockets."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import orjson
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parents[2]
+
+
+def eventually(check, seconds=120):
+    """The first truthy result of `check`. The limit only stops a hang; it measures nothing."""
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s: {check}"
+        time.sleep(0.05)
+    return result
+
+
+def environment(extra=None):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("BATON_")}
+    return inherited | {"PYTHONPATH": str(ROOT)} | (extra or {})
+
+
+def baton(*args, env=None):
+    """Run a command that ends by itself."""
+    command = [sys.executable, "-m", "gateway", *map(str, args)]
+    return subprocess.run(command, env=environment(env), capture_output=True, text=True, timeout=300)
+
+
+class Process:
+    def __init__(self, module, *args, env=None):
+        descriptor, name = tempfile.mkstemp(suffix=".log")
+        self._log = Path(name)
+        command = [sys.executable, "-m", module, *map(str, args)]
+        self.process = subprocess.Popen(command, stdout=descriptor, stderr=descriptor, env=environment(env))
+        os.close(descriptor)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *rest):
+        self.process.kill()
+        self.process.wait()
+        if kind:
+            print(self.log)
+        self._log.unlink()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_for(self, pattern):
+        def found():
+            alive = self.process.poll() is None
+            match = re.search(pattern, self.log)
+            assert match or alive, self.log
+            return match
+
+        return eventually(found, 300)
+
+
+class Server(Process):
+    """`with Server("serve", model) as server` gives a ready gateway on a free port."""
+
+    def __init__(self, *args, env=None, wait=True):
+        super().__init__("gateway", *args, "--port", 0, env=env)
+        self._wait = wait
+
+    def __enter__(self):
+        try:
+            self.url = self.wait_for(r"Listening on (\S+)\n")[1]
+            self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
+            self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+            if self._wait:
+                self.wait_for("Baton is ready")
+        except BaseException:
+            super().__exit__(None)
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        self.http.close()
+        self.client.close()
+        super().__exit__(*exception)
+
+    @property
+    def workers(self):
+        return self.http.get("/status").json()["workers"]
+
+    def wait_for_workers(self):
+        eventually(lambda: all(worker["state"] == "ready" for worker in self.workers), 300)
+
+    def metric(self, name, **labels):
+        """The sum of the matching samples of `baton_<name>`."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples if sample.name == f"baton_{name}"]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def post(self, path, **body):
+        response = self.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def stream(self, path, **body):
+        """The chunks of a streamed reply, as they arrive."""
+        with self.http.stream("POST", path, json=body | {"stream": True}) as response:
+            assert response.status_code == 200, response.read()
+            for line in response.iter_lines():  # splits at every Unicode line break, as some clients do
+                if line == "data: [DONE]":
+                    return
+                if line and not line.startswith(":"):
+                    yield orjson.loads(line.removeprefix("data: "))
+        raise AssertionError("the stream ended without [DONE]")

@@ -1,0 +1,61 @@
+"""A worker process: the engine on the main thread, and HTTP on another."""
+
+import gc
+import logging
+import os
+import socket
+import sys
+import threading
+from typing import NoReturn
+
+from workers.app import Service, WorkerApp
+from workers.plan import plan
+from workers.protocol.errors import StartupError
+from workers.protocol.heap import trim_heap
+from workers.protocol.report import describe_deployment
+from workers.protocol.settings import Launch, ModelSettings
+from workers.protocol.transport import http_server, is_loopback, listen, run_loop
+
+log = logging.getLogger("baton")
+
+
+def run_alone(settings: ModelSettings, host: str, port: int, secret: str | None) -> NoReturn:
+    """`baton worker`."""
+    if not secret and not is_loopback(host):
+        raise StartupError(f"A worker on {host} needs a secret. Set BATON_WORKER_SECRET here and on the gateway.")
+    listener = listen(host, port)
+    launch, *others = plan([settings], alone=True)
+    if others:
+        labels = ", ".join(each.label for each in (launch, *others))
+        raise StartupError(f"`baton worker` runs one worker, but --devices names several: {labels}. Choose one.")
+    service = start(launch, listener, secret)
+    for line in describe_deployment(settings.served_name, launch.label, service.handshake):
+        log.info("%s", line)
+    log.info("Worker ready on port %d", listener.getsockname()[1])
+    service.engine.run()
+
+
+def start(launch: Launch, listener: socket.socket, secret: str | None) -> Service:
+    """Serve HTTP at once, and return when the model is loaded."""
+    if launch.cores and sys.platform == "linux":
+        os.sched_setaffinity(0, launch.cores)  # before torch starts its threads, which inherit it
+    # Idle OpenMP threads spin for milliseconds by default. On cores shared with anything, steps then take seconds.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    app = WorkerApp(launch.settings, secret)
+    threading.Thread(target=run_loop, args=[http_server(app).serve([listener])], name="http", daemon=True).start()
+
+    from workers.model import startup  # takes seconds
+
+    try:
+        app.service = startup.start(launch)
+    except StartupError:
+        raise
+    except Exception as error:
+        log.debug("Loading failed", exc_info=True)
+        raise StartupError(
+            f"Could not load {launch.settings.model}: {type(error).__name__}: {error}\n"
+            "Set BATON_LOG_LEVEL=debug to see where."
+        ) from error
+    trim_heap()
+    gc.freeze()  # or each full collection would walk all of transformers, in the middle of a step
+    return app.service

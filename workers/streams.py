@@ -1,0 +1,74 @@
+"""Carries events from the engine's thread to the HTTP responses that wait for them."""
+
+import asyncio
+
+import orjson
+
+from workers.engine.loop import Engine
+from workers.engine.sequence import Sequence
+from workers.protocol.messages import Event, GenerateRequest, merge
+from workers.protocol.transport import Write
+
+# An event costs the gateway far more than a token does, so tokens are gathered when steps are short or streams many.
+SHORTEST_GAP = 0.010
+GAP_PER_STREAM = 0.0005
+LONGEST_GAP = 0.100
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.pending = Event()  # a slow reader's events merge here, so they take no more room than the answer
+        self.due = asyncio.Event()
+        self.begun = False
+
+
+class Streams:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._loop = asyncio.get_running_loop()
+        self._outboxes: dict[Sequence, Outbox] = {}
+        self._flush_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        engine.publish = self._publish
+
+    async def generate(self, request: GenerateRequest, write: Write) -> None:
+        """Write the request's events until its last. Cancelling this frees the sequence."""
+        sequence = Sequence(request)
+        outbox = self._outboxes[sequence] = Outbox()
+        self._engine.submit(sequence)
+        try:
+            while True:
+                await outbox.due.wait()
+                outbox.due.clear()
+                event, outbox.pending = outbox.pending, Event()
+                await write(b"data: " + orjson.dumps(event) + b"\n\n")
+                if _is_last(event):
+                    return
+        finally:
+            del self._outboxes[sequence]
+            if not sequence.finished:
+                self._engine.cancel(sequence)
+
+    def _publish(self, events: list[tuple[Sequence, Event]]) -> None:
+        self._loop.call_soon_threadsafe(self._deliver, events)
+
+    def _deliver(self, events: list[tuple[Sequence, Event]]) -> None:
+        for sequence, event in events:
+            if outbox := self._outboxes.get(sequence):
+                merge(outbox.pending, event)
+                if not outbox.begun or _is_last(event):
+                    outbox.begun = True
+                    outbox.due.set()
+        if self._timer is None:
+            self._timer = self._loop.call_later(max(0, self._flush_at - self._loop.time()), self._flush)
+
+    def _flush(self) -> None:
+        self._timer = None
+        self._flush_at = self._loop.time() + min(LONGEST_GAP, max(SHORTEST_GAP, GAP_PER_STREAM * len(self._outboxes)))
+        for outbox in self._outboxes.values():
+            if outbox.pending:
+                outbox.due.set()
+
+
+def _is_last(event: Event) -> bool:
+    return "finish" in event or "error" in event
