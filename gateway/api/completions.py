@@ -1,0 +1,95 @@
+"""POST /v1/completions"""
+
+from typing import Any
+
+from pydantic import Field, field_validator
+from starlette.responses import Response
+
+from gateway.api.http import Call
+from gateway.api.options import MAX_ANSWERS, Options, prepare, refuse_hopeless
+from gateway.api.replies import Json, envelope, plain_reply, streamed_reply
+from gateway.errors import ApiError
+from gateway.fleet.fleet import Model
+from gateway.text.answer import Delta, Token
+from gateway.text.decoding import Vocabulary
+
+DEFAULT_MAX_TOKENS = 16  # as at OpenAI
+
+
+class CompletionRequest(Options):
+    prompt: list[str | list[int]] = Field(min_length=1, max_length=MAX_ANSWERS)
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=20)
+    best_of: int | None = None
+    suffix: str = ""
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _as_batch(cls, value: Any) -> Any:
+        def is_prompt(item: Any) -> bool:
+            return isinstance(item, str) or (isinstance(item, list) and all(type(each) is int for each in item))
+
+        batch = [value] if is_prompt(value) else value
+        if not isinstance(batch, list) or not all(map(is_prompt, batch)):
+            raise ValueError("it must be a string, a list of token ids, or a list of either")
+        return batch
+
+
+async def completions(call: Call) -> Response:
+    body = call.parse(CompletionRequest)
+    if body.suffix:
+        raise ApiError("`suffix` is not supported. Write the model's own infill format in `prompt`.", "suffix")
+    if body.best_of not in (None, body.n):
+        raise ApiError("`best_of` is not supported. Use `n` with `logprobs`, and choose yourself.", "best_of")
+    model = call.services.fleet.model(body.model)
+    generation = await prepare(
+        call,
+        model,
+        body,
+        [await _encode(model, prompt) for prompt in body.prompt],
+        param="prompt",
+        logprobs=body.logprobs,
+        default_max_tokens=DEFAULT_MAX_TOKENS,
+        continues_text=True,
+        echo=body.echo,
+    )
+
+    def choice(delta: Delta) -> Json:
+        logprobs = None if body.logprobs is None else _logprobs(delta.tokens, model.tokenizer.vocabulary)
+        return {"index": delta.index, "text": delta.text, "logprobs": logprobs, "finish_reason": delta.finish}
+
+    head = envelope("text_completion", f"cmpl-{call.id}", generation)
+    if body.stream:
+        return streamed_reply(call, generation, head, body.stream_options, choice)
+    return await plain_reply(generation, head, choice)
+
+
+async def _encode(model: Model, prompt: str | list[int]) -> list[int]:
+    if isinstance(prompt, list):
+        return prompt
+    refuse_hopeless(model, len(prompt), "prompt")
+    return await model.tokenizer.encode_text(prompt)
+
+
+def _logprobs(tokens: list[Token], vocabulary: Vocabulary) -> Json:
+    def name(token: int) -> str:
+        piece = vocabulary.pieces[token]
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+    def alternatives(token: Token) -> Json | None:
+        if token.logprob is None:
+            return None
+        named: Json = {}
+        for other, logprob in [*token.logprob[1], (token.id, token.logprob[0])]:
+            named.setdefault(name(other), logprob)  # two ids can read the same; the likelier one stays
+        return named
+
+    return {
+        "tokens": [name(token.id) for token in tokens],
+        "token_logprobs": [token.logprob and token.logprob[0] for token in tokens],
+        "top_logprobs": [alternatives(token) for token in tokens],
+        "text_offset": [token.offset for token in tokens],
+    }

@@ -1,0 +1,148 @@
+"""The generation options that dialects share, and how they become a Generation."""
+
+import secrets
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from gateway.api.http import Body, Call
+from gateway.errors import ApiError, context_exceeded
+from gateway.fleet.fleet import Model
+from gateway.generation import Generation
+from gateway.text.answer import Answer
+from gateway.text.decoding import Decoder
+from workers.protocol.messages import GenerateRequest, Sampling
+from workers.protocol.settings import Penalty, Probability, RepetitionPenalty, SamplingDefaults, Temperature, TopK
+
+MAX_ANSWERS = 2048  # prompts times `n`
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Options(Body):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=128)
+    max_tokens: int | None = Field(None, ge=0)
+    min_tokens: int = Field(0, ge=0)
+    stop: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=64)
+    stop_token_ids: list[int] = Field([], max_length=256)
+    ignore_eos: bool = False
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    temperature: Temperature | None = None
+    top_p: Probability | None = None
+    top_k: TopK | None = None
+    min_p: Probability | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4096)
+    prompt_cache_key: str | None = None
+    response_format: dict[str, Any] | None = None
+    user: Any = None  # accepted, with no effect
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        stops = [value] if isinstance(value, str) else value
+        return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
+
+    @field_validator("response_format")
+    @classmethod
+    def _text_only(cls, value: dict[str, Any]) -> dict[str, Any]:
+        if value.get("type") != "text":
+            raise ValueError("structured output is not supported yet; leave it out and ask for JSON in the prompt")
+        return value
+
+
+def refuse_hopeless(model: Model, characters: int, param: str) -> None:
+    """Tokenising megabytes takes seconds and much memory, so text that can't fit is refused by its length."""
+    if (least := characters // model.tokenizer.vocabulary.longest) > model.max_context:
+        detail = f"the prompt has {characters} characters, which is at least {least} tokens. Shorten it."
+        raise context_exceeded(model.max_context, detail, param)
+
+
+async def prepare(
+    call: Call,
+    model: Model,
+    options: Options,
+    prompts: list[list[int]],
+    *,
+    param: str,
+    logprobs: int | None,
+    default_max_tokens: int | None = None,
+    continues_text: bool = False,
+    echo: bool = False,
+) -> Generation:
+    """Check all that can be refused, so that no error has to follow a 200. `param` is the prompt's field."""
+    if len(prompts) * options.n > MAX_ANSWERS:
+        raise ApiError(f"A request may have at most {MAX_ANSWERS} choices in all. Split it.", param)
+    _check_ids(model, options.stop_token_ids, "stop_token_ids")
+    stop_ids = options.stop_token_ids + ([] if options.ignore_eos else model.handshake.stop_ids)
+    sampling = _sampling(model, options)
+    answers: list[Answer] = []
+    for prompt in prompts:
+        if not prompt:
+            raise ApiError("The prompt is empty. Send at least one token.", param)
+        max_tokens = _max_tokens(model, options, len(prompt), default_max_tokens, param)
+        _check_ids(model, prompt, param)
+        request = GenerateRequest(
+            prompt=prompt,
+            max_tokens=max_tokens,
+            min_tokens=options.min_tokens,
+            stop_ids=stop_ids,
+            sampling=sampling,
+            logprobs=logprobs,
+            score_prompt=echo and logprobs is not None,
+            fingerprint=model.handshake.fingerprint,
+        )
+        vocabulary = model.tokenizer.vocabulary
+        follows_text = continues_text and not echo and not vocabulary.special.issuperset(prompt)
+        for choice in range(options.n):
+            own = request.model_copy(update={"choice": choice}) if choice else request
+            answers.append(Answer(len(answers), own, Decoder(vocabulary, follows_text), options.stop, echo))
+    fleet = call.services.fleet
+    await fleet.available(model.handshake.fingerprint, model.name)
+    return Generation(fleet, call.services.metrics, model, answers, options.prompt_cache_key, call.arrived)
+
+
+def _sampling(model: Model, options: Options) -> Sampling:
+    values = model.handshake.sampling.model_dump(exclude_none=True)
+    values |= {name: value for name in SamplingDefaults.model_fields if (value := getattr(options, name)) is not None}
+    try:
+        bias = {int(key): value for key, value in options.logit_bias.items()}
+    except ValueError:
+        raise ApiError('The keys of `logit_bias` must be token ids, like "42".', "logit_bias") from None
+    _check_ids(model, bias, "logit_bias")
+    # The seed is always chosen here, so that another worker can go on with the same answer.
+    return Sampling(**values, logit_bias=bias, seed=secrets.randbits(63) if options.seed is None else options.seed)
+
+
+def _max_tokens(model: Model, options: Options, length: int, default: int | None, param: str) -> int:
+    room = model.max_context - length
+    wanted = options.max_tokens
+    if room < (0 if wanted == 0 else 1):
+        detail = f"the prompt has {length} tokens, which leaves no room for an answer. Shorten it."
+        raise context_exceeded(model.max_context, detail, param)
+    if wanted is None:
+        wanted = room if default is None else min(room, max(default, options.min_tokens))
+    if wanted > room:
+        detail = (
+            f"you requested {length + wanted} tokens ({length} in the prompt, {wanted} for the answer). "
+            "Shorten the prompt or lower `max_tokens`."
+        )
+        raise context_exceeded(model.max_context, detail, param)
+    if options.min_tokens > wanted:
+        raise ApiError(f"`min_tokens` is more than the {wanted} tokens that the answer may have.", "min_tokens")
+    return wanted
+
+
+def _check_ids(model: Model, ids: Iterable[int], param: str) -> None:
+    size = model.handshake.vocab_size
+    if (bad := next((index for index in ids if not 0 <= index < size), None)) is not None:
+        raise ApiError(f"`{param}` has the token id {bad}, but this model's ids are 0 to {size - 1}.", param)

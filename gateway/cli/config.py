@@ -1,0 +1,103 @@
+"""Merges flags, `BATON_*` variables and the config file, in that order of precedence."""
+
+import codecs
+import difflib
+import tomllib
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from gateway.cli.options import flag
+from gateway.config import ServerSettings
+from workers.protocol.errors import StartupError
+from workers.protocol.settings import ModelSettings, SamplingDefaults
+
+Table = dict[str, Any]
+S = TypeVar("S", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Config:
+    server: ServerSettings
+    models: list[ModelSettings]
+    workers: list[str]  # URLs, for `baton gateway`
+
+
+def load_config(path: Path | None, flags: Table) -> Config:
+    """Model keys at the top of the file, and model flags, apply to every `[[models]]` entry."""
+    flags = {name: value for name, value in flags.items() if value is not None}
+    table = _read(path) if path else {}
+    table = _checked(table, [*ServerSettings.model_fields, *ModelSettings.model_fields, "models", "workers"], str(path))
+    entries, workers = table.get("models", [{}]), table.get("workers", [])
+    if not entries or not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise StartupError(f"{path}: write each model as its own [[models]] table, with double brackets.")
+    if not isinstance(workers, list) or not all(isinstance(url, str) for url in workers):
+        raise StartupError(f'{path}: `workers` must be a list of URLs, like ["http://host:8001"].')
+
+    if "models" in table and "model" in flags:  # MODEL picks among the file's models
+        wanted = flags.pop("model")
+        known = [str(entry.get("name", entry.get("model"))) for entry in entries]
+        entries = [entry for entry in entries if wanted in (entry.get("name"), entry.get("model"))]
+        if not entries:
+            raise StartupError(f"{path} has no model {wanted!r}. Choose from: {', '.join(known)}.")
+    models = []
+    for number, entry in enumerate(entries, 1):
+        where = f"{path}, model {number}" if "models" in table else str(path)
+        values = table | _checked(entry, ModelSettings.model_fields, where)
+        if "models" in table and "model" not in values:
+            raise StartupError(f'{where}: say which model it is, with model = "owner/name".')
+        if isinstance(values.get("sampling"), dict):
+            shared = table["sampling"] if isinstance(table.get("sampling"), dict) else {}
+            values["sampling"] = _checked(shared | values["sampling"], SamplingDefaults.model_fields, where)
+        models.append(_build(ModelSettings, values, flags, where))
+
+    names = Counter(name for model in models for name in (model.served_name, *model.aliases))
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise StartupError(f"The name {twice[0]!r} is used twice. Give each model its own `name` and `aliases`.")
+    return Config(_build(ServerSettings, table, flags, str(path)), models, workers)
+
+
+def _read(path: Path) -> Table:
+    try:
+        raw = path.read_bytes()
+        # Windows editors add a BOM, and PowerShell's `>` writes UTF-16.
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise StartupError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise StartupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = "Text needs straight quotes, and a Windows path needs single ones."
+        raise StartupError(f"{path} is not valid TOML: {error}. {hint}") from None
+
+
+def _checked(table: Table, valid: Collection[str], where: str) -> Table:
+    """Keys may be spelt like their flags, with dashes."""
+    result = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in valid:
+            guess = "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(name.lower(), valid, 1))
+            raise StartupError(f"{where}: unknown key {key!r}.{guess} Valid keys: {', '.join(sorted(valid))}.")
+        if name in result:
+            raise StartupError(f"{where}: {name!r} is set twice. Keep one.")
+        result[name] = value
+    return result
+
+
+def _build(kind: type[S], from_file: Table, flags: Table, where: str) -> S:
+    try:
+        return kind(**{name: value for name, value in (from_file | flags).items() if name in kind.model_fields})
+    except ValidationError as error:
+        first = error.errors()[0]
+        name, *inner = [str(part) for part in first["loc"]] or [""]
+        place = " ".join([flag(name) if name in flags else f"{where}: {name}", *inner])
+        problem = first["msg"].removeprefix("Value error, ")
+        if first["type"] != "value_error" and name != "api_key":
+            problem += f", not {first['input']!r}"
+        raise StartupError(f"{place}: {problem}." if name else f"{problem}.") from None

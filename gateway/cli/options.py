@@ -1,0 +1,53 @@
+"""Makes flags from the settings' fields, so that a setting is declared once."""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, get_args, get_origin
+
+import click
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def settings_options(kind: type[BaseModel], skip: Iterable[str] = ()) -> Callable[[F], F]:
+    """A flag that is not given arrives as None, so that the config file can fill it in."""
+
+    def decorate(command: F) -> F:
+        for name, field in reversed(kind.model_fields.items()):
+            if name not in skip:
+                command = _option(name, field)(command)
+        return command
+
+    return decorate
+
+
+def _option(name: str, field: FieldInfo) -> Callable[[F], F]:
+    about = field.description or ""
+    if isinstance(field.default, str | int | float) and field.annotation is not bool and "Default:" not in about:
+        about += f" Default: {field.default}."
+    common: dict[str, Any] = {"envvar": f"BATON_{name.upper()}", "help": about, "default": None}
+    if field.annotation is bool:
+        return click.option(f"{flag(name)}/--no-{flag(name)[2:]}", **common)
+    kinds = (field.annotation, *get_args(field.annotation))
+    if any(get_origin(kind) is list for kind in kinds):
+        return click.option(flag(name), metavar="A,B", callback=_split, **common)
+    if any(isinstance(kind, type) and issubclass(kind, BaseModel) for kind in kinds):
+        return click.option(flag(name), metavar="JSON", callback=_json, **common)
+    return click.option(flag(name), metavar=name.rpartition("_")[2].upper(), type=str, **common)
+
+
+def _split(context: click.Context, parameter: click.Parameter, value: str | None) -> list[str] | None:
+    return None if value is None else [part.strip() for part in value.split(",") if part.strip()]
+
+
+def _json(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
+    try:
+        return None if value is None else json.loads(value)
+    except ValueError as error:
+        raise click.BadParameter(f"this is not JSON: {error}") from None

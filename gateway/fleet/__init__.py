@@ -1,0 +1,1 @@
+"""The workers as the gateway sees them: clients, health, routing and the supervisor of local ones."""

@@ -1,0 +1,108 @@
+"""Keeps the fleet's picture of each worker true."""
+
+import asyncio
+import contextlib
+import logging
+from functools import partial
+from typing import NoReturn
+
+from pydantic import ValidationError
+
+from gateway.errors import ApiError
+from gateway.fleet.client import WorkerClient, WorkerLost
+from gateway.fleet.fleet import Fleet
+from gateway.fleet.worker import Worker
+from gateway.text.tokenizer import Tokenizer
+from workers.protocol.heap import trim_heap
+from workers.protocol.messages import VERSION, EncodeRequest, Handshake, Health, TokenizerInfo
+from workers.protocol.report import describe_deployment
+
+log = logging.getLogger("baton")
+
+INTERVAL = 0.5
+
+
+class Monitor:
+    def __init__(self, fleet: Fleet, timeout: float) -> None:
+        self.fleet = fleet
+        self.timeout = timeout  # seconds of silence after which a worker counts as frozen
+        self._building = asyncio.Lock()
+
+    async def watch(self, worker: Worker, client: WorkerClient) -> NoReturn:
+        """Use the worker at this address until cancelled."""
+        worker.client = client
+        try:
+            while True:
+                await self._check(worker, client)
+                await asyncio.sleep(INTERVAL if worker.state == "ready" else INTERVAL / 5)
+        finally:
+            worker.client = None
+
+    async def refresh(self) -> None:
+        """Bring the ready workers' figures up to the moment. A slow worker keeps its last ones."""
+
+        async def one(worker: Worker, client: WorkerClient) -> None:
+            with contextlib.suppress(WorkerLost, TimeoutError):
+                worker.stats = (await asyncio.wait_for(_health(client), 1)).stats
+
+        ready = [worker for worker in self.fleet.workers if worker.state == "ready"]
+        await asyncio.gather(*(one(worker, worker.client) for worker in ready if worker.client))
+
+    async def _check(self, worker: Worker, client: WorkerClient) -> None:
+        try:
+            health = await asyncio.wait_for(_health(client), self.timeout)
+            worker.pid, worker.names, worker.stats = health.pid, health.names, health.stats
+            if health.state == "down":
+                self._lose(worker, "a step has taken longer than --step-timeout", stuck=True)
+            elif health.state != "ready":
+                worker.state, worker.reason = health.state, None
+            elif health.instance != worker.instance or worker.state != "ready":
+                await self._welcome(worker, client, health)
+        except TimeoutError:
+            # Loading can hold Python's lock for long, so silence proves nothing until the worker has been ready.
+            if worker.state != "loading":
+                self._lose(worker, f"it has not answered for {self.timeout:g} seconds", stuck=True)
+        except (WorkerLost, ApiError, ValidationError) as error:
+            self._lose(worker, str(error))
+
+    async def _welcome(self, worker: Worker, client: WorkerClient, health: Health) -> None:
+        if health.instance != worker.instance:
+            handshake = Handshake.model_validate(await asyncio.wait_for(client.call("/handshake"), self.timeout))
+            await self._learn_tokenizer(client, handshake)
+            worker.handshake, worker.instance = handshake, health.instance
+            label = worker.label or "+".join(dict.fromkeys(handshake.deployment.device_map.values()))
+            for line in describe_deployment(worker.names[0], label, handshake):
+                log.info("%s: %s", worker.id, line)
+        worker.state, worker.reason = "ready", None
+        self.fleet.notify()
+
+    async def _learn_tokenizer(self, client: WorkerClient, handshake: Handshake) -> None:
+        async with self._building:
+            if handshake.fingerprint not in self.fleet.tokenizers:
+                info = TokenizerInfo.model_validate(await asyncio.wait_for(client.call("/tokenizer"), self.timeout))
+                remote = partial(_encode_remotely, self.fleet, handshake.fingerprint)
+                tokenizer = await asyncio.to_thread(Tokenizer, info, handshake.vocab_size, remote)
+                self.fleet.tokenizers[handshake.fingerprint] = tokenizer
+                del info
+                trim_heap()
+
+    def _lose(self, worker: Worker, reason: str, stuck: bool = False) -> None:
+        if reason != worker.reason:
+            log.warning("%s is down: %s", worker.id, reason)
+        worker.mark_down(reason)
+        if stuck:
+            worker.stuck.set()
+
+
+async def _health(client: WorkerClient) -> Health:
+    body = await client.call("/health", accept=(200, 503))
+    if not isinstance(body, dict) or "protocol" not in body:
+        raise WorkerLost(f"{client.url} is not a Baton worker")
+    if body["protocol"] != VERSION:
+        raise WorkerLost(f"it speaks protocol {body['protocol']} and this gateway {VERSION}; run one version of Baton")
+    return Health.model_validate(body)
+
+
+async def _encode_remotely(fleet: Fleet, fingerprint: str, request: EncodeRequest) -> list[int]:
+    ids: list[int] = await fleet.call(fingerprint, None, "/encode", request)
+    return ids

@@ -1,0 +1,147 @@
+"""One request's life: each of its answers runs on a worker, and moves to another if that one is lost."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from gateway.errors import ApiError
+from gateway.fleet.client import WorkerLost
+from gateway.fleet.fleet import MAX_ATTEMPTS, Affinity, Fleet, Model, gave_up
+from gateway.metrics import Metrics
+from gateway.text.answer import Answer, Delta
+from workers.protocol.messages import Event
+
+log = logging.getLogger("baton")
+
+MAX_PARALLEL = 128  # answers of one request that run at once; each holds a connection
+KEYED_SLACK = 4  # a client that sends a cache key prefers its cache to a slightly shorter queue
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+class Generation:
+    """Answers run inside `async with`, and leaving the block cancels them. Call `next` until `done`."""
+
+    def __init__(
+        self, fleet: Fleet, metrics: Metrics, model: Model, answers: list[Answer], cache_key: str | None, arrived: float
+    ) -> None:
+        self.model = model
+        self.answers = answers
+        self._fleet = fleet
+        self._metrics = metrics
+        self._cache_key = cache_key
+        self._arrived = arrived
+        self._pending: dict[int, Delta] = {}  # for a slow reader, each answer's deltas merge into one
+        self._news = asyncio.Event()
+        self._unfinished = len(answers)
+        self._error: Exception | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> Self:
+        queue = iter(self.answers)
+        self._tasks = [asyncio.create_task(self._work(queue)) for _ in range(min(len(self.answers), MAX_PARALLEL))]
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    @property
+    def done(self) -> bool:
+        return not self._unfinished and not self._pending
+
+    @property
+    def usage(self) -> Usage:
+        """So far. A prompt counts once, however many choices it has."""
+        firsts = [answer for answer in self.answers if answer.request.choice == 0]
+        return Usage(
+            prompt_tokens=sum(len(answer.request.prompt) for answer in firsts),
+            cached_tokens=sum(answer.cached_tokens for answer in firsts),
+            completion_tokens=sum(len(answer.ids) for answer in self.answers),
+        )
+
+    def wake(self) -> None:
+        """Make `next` return, with or without news."""
+        self._news.set()
+
+    async def next(self) -> list[Delta]:
+        """What is new since the last call. An error is raised once all that came before it has been returned."""
+        if self._error is None:
+            await self._news.wait()
+            self._news.clear()
+        deltas, self._pending = list(self._pending.values()), {}
+        if self._error is not None and not deltas:
+            raise self._error
+        return deltas
+
+    async def collect(self) -> list[Delta]:
+        """Each whole answer: the plain view of the same stream."""
+        whole = [Delta(answer.index) for answer in self.answers]
+        while not self.done:
+            for delta in await self.next():
+                whole[delta.index].extend(delta)
+        return whole
+
+    async def _work(self, queue: Iterator[Answer]) -> None:
+        try:
+            for answer in queue:
+                await self._run(answer)
+        except Exception as error:
+            self._error = self._error or error
+            self.wake()
+
+    async def _run(self, answer: Answer) -> None:
+        name, fingerprint = self.model.name, self.model.handshake.fingerprint
+        between_tokens = self._metrics.between_tokens.labels(name)
+        last = self._arrived
+
+        def take(event: Event) -> bool:
+            nonlocal last
+            now, begun = time.monotonic(), answer.begun
+            if ids := event["ids"] if begun else []:
+                for _ in ids:
+                    between_tokens.observe((now - last) / len(ids))
+            elif "queue_seconds" in event and not begun:
+                self._metrics.first_token.labels(name).observe(now - last)
+                self._metrics.queued.labels(name).observe(event["queue_seconds"])
+            last = now
+            if event["ids"] or "error" not in event:
+                self._add(answer.take(event))
+            if "error" in event and not answer.finish:
+                raise ApiError(event["error"], status=500, code="generation_failed")
+            return answer.finish is not None
+
+        attempts = 0
+        while answer.finish is None:
+            progress = len(answer.ids)
+            try:
+                async with self._fleet.lease(fingerprint, name, self._affinity(answer)) as client:
+                    await client.generate(answer.remainder(), take)
+            except WorkerLost as error:
+                attempts = 0 if len(answer.ids) > progress else attempts + 1
+                if attempts >= MAX_ATTEMPTS:
+                    raise gave_up() from error
+                self._metrics.failovers.labels(name).inc()
+                log.info("An answer lost its worker after %d tokens, and will go on: %s", len(answer.ids), error)
+
+    def _add(self, delta: Delta) -> None:
+        if delta.finish:
+            self._unfinished -= 1
+            self._metrics.finished.labels(self.model.name, delta.finish).inc()
+            self._metrics.end_to_end.labels(self.model.name).observe(time.monotonic() - self._arrived)
+        if delta.text or delta.tokens or delta.finish:
+            self._pending.setdefault(delta.index, Delta(delta.index)).extend(delta)
+            self.wake()
+
+    def _affinity(self, answer: Answer) -> Affinity:
+        if self._cache_key:
+            return Affinity(self._cache_key.encode(), KEYED_SLACK)
+        return Affinity(str(answer.request.prompt[:64]).encode())  # only breaks ties

@@ -1,0 +1,69 @@
+"""Prometheus series. Those that a worker counts have a `worker` label; the rest are this gateway's own."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from gateway.fleet.fleet import Fleet
+
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
+
+# Each series with its field in the worker's Stats.
+GAUGES = {
+    "num_requests_running": ("running", "Sequences in the batch."),
+    "num_requests_waiting": ("waiting", "Sequences queued for the batch."),
+    "kv_cache_usage_perc": ("kv_usage", "Share of the KV cache in use, from 0 to 1."),
+}
+COUNTERS = {
+    "prompt_tokens": ("prompt_tokens", "Prompt tokens read, cached ones included."),
+    "generation_tokens": ("generation_tokens", "Tokens generated."),
+    "prefix_cache_queries": ("prefix_queries", "Tokens looked up in the prefix cache."),
+    "prefix_cache_hits": ("prefix_hits", "Tokens found in the prefix cache."),
+    "num_preemptions": ("preemptions", "Sequences sent back to the queue for lack of KV cache."),
+    "engine_steps": ("steps", "Forward passes."),
+}
+
+
+class Metrics:
+    def __init__(self, fleet: Fleet) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        self.registry.register(WorkerSeries(fleet))
+        ProcessCollector(registry=self.registry)
+        self.first_token = self._histogram("time_to_first_token", "From a request's arrival to its first token.")
+        self.between_tokens = self._histogram("inter_token_latency", "Between two tokens of an answer.")
+        self.end_to_end = self._histogram("e2e_request_latency", "From a request's arrival to its last token.")
+        self.queued = self._histogram("request_queue_time", "Spent in a worker's queue.")
+        self.finished = self._counter("request_success", "Choices completed.", "model_name", "finished_reason")
+        self.failovers = self._counter("failovers", "Answers that lost their worker.", "model_name")
+        self.errors = self._counter("request_errors", "Error replies, and streams that ended in one.", "status")
+
+    def _histogram(self, name: str, about: str) -> Histogram:
+        return Histogram(f"baton_{name}_seconds", about, ["model_name"], buckets=SECONDS, registry=self.registry)
+
+    def _counter(self, name: str, about: str, *labels: str) -> Counter:
+        return Counter(f"baton_{name}", about, labels, registry=self.registry)
+
+
+class WorkerSeries(Collector):
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet = fleet
+
+    def collect(self) -> Iterator[Metric]:
+        labels = ["worker", "model_name"]
+        workers = {(worker.id, worker.names[0] if worker.names else ""): worker for worker in self.fleet.workers}
+        up = GaugeMetricFamily("baton_worker_up", "1 if the worker is ready.", labels=labels)
+        restarts = CounterMetricFamily("baton_worker_restarts", "Restarts by this gateway.", labels=labels)
+        for values, worker in workers.items():
+            up.add_metric(values, worker.state == "ready")
+            restarts.add_metric(values, worker.restarts)
+        yield from (up, restarts)
+        for family, table in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
+            for name, (field, about) in table.items():
+                series = family(f"baton_{name}", about, labels=labels)
+                for values, worker in workers.items():
+                    if worker.state == "ready":  # a zero from a worker that is only cut off would read as a reset
+                        series.add_metric(values, getattr(worker.stats, field))
+                yield series

@@ -1,0 +1,58 @@
+"""The gateway process: its HTTP server, and the jobs that keep its fleet going."""
+
+import json
+import logging
+import shlex
+import socket
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from gateway.api.http import Services
+from gateway.app import create_app
+from gateway.config import ServerSettings
+from gateway.fleet.client import WorkerClient
+from gateway.fleet.fleet import Fleet
+from gateway.fleet.health import Monitor
+from gateway.fleet.worker import Worker
+from gateway.metrics import Metrics
+from gateway.tasks import race
+from workers.protocol.transport import http_server, is_loopback, listen, run_loop
+
+log = logging.getLogger("baton")
+
+Staff = Callable[[Monitor], Coroutine[Any, Any, None]]  # adds workers to the fleet, and runs until cancelled
+
+
+def run(settings: ServerSettings, staff: Staff) -> None:
+    listener = listen(settings.host, settings.port)
+    if not settings.api_key and not is_loopback(settings.host):
+        log.warning("Anyone who can reach %s can use this server. Set --api-key.", settings.host)
+    run_loop(_serve(settings, listener, staff))
+
+
+async def attach(urls: list[str], secret: str | None, monitor: Monitor) -> None:
+    """Use workers that something else runs."""
+    workers = {url: Worker(url.partition("://")[2]) for url in urls}
+    monitor.fleet.workers += workers.values()
+    await race(*(monitor.watch(worker, WorkerClient(url, secret)) for url, worker in workers.items()))
+
+
+async def _serve(settings: ServerSettings, listener: socket.socket, staff: Staff) -> None:
+    fleet = Fleet(settings.failover_timeout)
+    monitor = Monitor(fleet, settings.worker_timeout)
+    server = http_server(create_app(settings, Services(fleet, monitor, Metrics(fleet))))
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    log.info("Listening on %s", url)
+    await race(server.serve([listener]), staff(monitor), _announce(fleet, url, settings))
+
+
+async def _announce(fleet: Fleet, url: str, settings: ServerSettings) -> None:
+    while not fleet.ready:
+        await fleet.changed()
+    body = {"model": fleet.names[0], "messages": [{"role": "user", "content": "Hello!"}], "stream": True}
+    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else ""
+    curl = f"curl -N {url}/v1/chat/completions{key} -d {shlex.quote(json.dumps(body))}"
+    print(f"\nBaton is ready at {url}/v1. Try:\n\n  {curl}\n", flush=True)
+    while True:
+        await fleet.changed()

@@ -1,0 +1,87 @@
+"""One choice's answer as it grows: a worker's events go in, and deltas of text come out."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gateway.text.decoding import Decoder
+from gateway.text.stops import StopMatcher
+from workers.protocol.messages import Event, Finish, GenerateRequest, Logprob
+
+
+class Token(NamedTuple):
+    id: int
+    offset: int  # where its text begins, in characters
+    logprob: Logprob | None  # None for a prompt's first token
+
+
+@dataclass
+class Delta:
+    index: int
+    text: str = ""
+    tokens: list[Token] = field(default_factory=list)  # only when logprobs were asked for
+    finish: Finish | None = None
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.tokens += later.tokens
+        self.finish = later.finish
+
+
+class Answer:
+    """It holds every token so far, which is what lets another worker take over."""
+
+    def __init__(self, index: int, request: GenerateRequest, decoder: Decoder, stops: list[str], echo: bool) -> None:
+        self.index = index
+        self.request = request
+        self.ids: list[int] = []
+        self.begun = False
+        self.cached_tokens = 0
+        self.finish: Finish | None = None
+        self._decoder = decoder
+        self._stops = StopMatcher(stops)
+        self._echo = echo
+        self._decoded = self._sent = 0  # in characters
+        self._held: deque[Token] = deque()  # logprobs wait for their text
+
+    def remainder(self) -> GenerateRequest:
+        """What to ask a worker for."""
+        if not self.begun:
+            return self.request
+        return self.request.model_copy(update={"generated": list(self.ids), "score_prompt": False})
+
+    def take(self, event: Event) -> Delta:
+        delta = Delta(self.index)
+        if not self.begun:
+            self.begun = True
+            self.cached_tokens = event.get("cached_tokens", 0)
+            if self._echo:
+                self._echo_prompt(event, delta)
+        logprobs = event.get("logprobs")
+        for place, token in enumerate(event["ids"]):
+            self.ids.append(token)
+            if token in self.request.stop_ids:
+                break  # it counts as generated, but is no part of the text
+            text = self._decoder.push(token)
+            if logprobs:
+                self._held.append(Token(token, self._decoded, logprobs[place]))
+            self._decoded += len(text)
+            delta.text += self._stops.push(text) if len(self.ids) > self.request.min_tokens else text
+            if self._stops.stopped:
+                break
+        self.finish = delta.finish = "stop" if self._stops.stopped else event.get("finish")
+        if self.finish:
+            delta.text += self._stops.flush()
+        self._sent += len(delta.text)
+        ended_whole = self.finish and not self._stops.stopped
+        while self._held and (ended_whole or self._held[0].offset < self._sent):
+            delta.tokens.append(self._held.popleft())
+        return delta
+
+    def _echo_prompt(self, event: Event, delta: Delta) -> None:
+        logprobs = [None, *event.get("prompt_logprobs", [])]
+        for place, token in enumerate(self.request.prompt):
+            if self.request.score_prompt:
+                delta.tokens.append(Token(token, len(delta.text), logprobs[place]))
+            delta.text += self._decoder.push(token)
+        self._decoded = len(delta.text)

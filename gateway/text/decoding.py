@@ -1,0 +1,31 @@
+"""Token ids to text, a token at a time."""
+
+import codecs
+
+from workers.protocol.messages import TokenizerInfo
+
+
+class Vocabulary:
+    def __init__(self, info: TokenizerInfo, size: int) -> None:
+        self.pieces = [piece.encode("latin-1") for piece in info.pieces]
+        self.pieces += [b""] * (size - len(self.pieces))  # models pad their vocabularies beyond the tokenizer's
+        self.special = frozenset(info.special_ids)
+        self.strips_space = info.strips_space
+        self.longest = max(map(len, self.pieces))
+
+
+class Decoder:
+    """A character whose bytes span tokens comes out with the last of them. One that never ends doesn't come out."""
+
+    def __init__(self, vocabulary: Vocabulary, continues_text: bool = False) -> None:
+        self._vocabulary = vocabulary
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._strip = vocabulary.strips_space and not continues_text
+
+    def push(self, token: int, show_special: bool = False) -> str:
+        if token in self._vocabulary.special and not show_special:
+            return ""
+        piece = self._vocabulary.pieces[token]
+        if self._strip and piece:
+            piece, self._strip = piece.removeprefix(b" "), False
+        return self._utf8.decode(piece)

@@ -1,0 +1,35 @@
+"""Cuts a stream of text at the first stop string, without ever letting a part of one through."""
+
+
+class StopMatcher:
+    def __init__(self, stops: list[str]) -> None:
+        self._stops = stops
+        self._held = ""  # the longest ending so far that could still grow into a stop string
+        self.stopped = False
+
+    def push(self, text: str) -> str:
+        """Returns the text that is now safe to send."""
+        if not self._stops:
+            return text
+        text = self._held + text
+        # The one that ends first wins, so that the result doesn't depend on where tokens happen to end.
+        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            self.stopped, self._held = True, ""
+            return text[: min(found)[1]]
+        safe = min(_opening(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        """At the answer's end, what was held back turns out to be no stop string."""
+        held, self._held = self._held, ""
+        return held
+
+
+def _opening(text: str, stop: str) -> int:
+    """Where an unfinished `stop` begins at the end of `text`, or the length of `text`."""
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)

@@ -1,0 +1,53 @@
+"""Prompts to token ids, off the event loop."""
+
+import asyncio
+import tempfile
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from gateway.errors import ApiError
+from gateway.text.decoding import Vocabulary
+from workers.protocol.encoding import EncodeError, encode
+from workers.protocol.messages import EncodeRequest, TokenizerInfo
+
+RemoteEncode = Callable[[EncodeRequest], Awaitable[list[int]]]
+
+
+class Tokenizer:
+    def __init__(self, info: TokenizerInfo, vocab_size: int, remote: RemoteEncode) -> None:
+        self.vocabulary = Vocabulary(info, vocab_size)
+        self.prefix_ids = info.prefix_ids
+        self.suffix_ids = info.suffix_ids
+        self.turn_end = info.turn_end
+        self.local = _build(info.backend, info.options) if info.backend else None
+        self._remote = remote
+
+    async def encode_text(self, text: str) -> list[int]:
+        ids = await self._encode(EncodeRequest(text=text))
+        has_prefix = ids[: len(self.prefix_ids)] == self.prefix_ids  # the client wrote the BOS itself
+        return ([] if has_prefix else self.prefix_ids) + ids + self.suffix_ids
+
+    async def encode_chat(self, messages: list[dict[str, Any]], template_kwargs: dict[str, Any]) -> list[int]:
+        return await self._encode(EncodeRequest(messages=messages, template_kwargs=template_kwargs))
+
+    async def _encode(self, request: EncodeRequest) -> list[int]:
+        if self.local is None:
+            return await self._remote(request)
+        try:
+            return await asyncio.to_thread(encode, self.local, request)
+        except EncodeError as error:
+            raise ApiError(str(error), error.param) from error
+
+
+def _build(backend: str, options: dict[str, Any]) -> Any:
+    # Imported late because it takes a second. `AutoTokenizer` would bring torch with it; this class doesn't.
+    from transformers import PreTrainedTokenizerFast
+
+    with tempfile.TemporaryDirectory() as folder:  # given an object instead, it makes a copy of tens of megabytes
+        path = Path(folder, "tokenizer.json")
+        path.write_text(backend, encoding="utf-8")
+        tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(path), **options)
+    tokenizer.backend_tokenizer.no_truncation()  # some tokenizer.json files ask for both
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
