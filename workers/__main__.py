@@ -16,7 +16,7 @@ import orjson
 from workers.main import start
 from workers.plan import plan
 from workers.protocol.errors import StartupError
-from workers.protocol.report import configure_logging
+from workers.protocol.logs import configure_logging
 from workers.protocol.settings import Launch, ModelSettings
 from workers.protocol.transport import listen
 

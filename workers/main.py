@@ -12,7 +12,6 @@ from workers.app import Service, WorkerApp
 from workers.plan import plan
 from workers.protocol.errors import StartupError
 from workers.protocol.heap import trim_heap
-from workers.protocol.report import describe_deployment
 from workers.protocol.settings import Launch, ModelSettings
 from workers.protocol.transport import http_server, is_loopback, listen, run_loop
 
@@ -29,7 +28,9 @@ def run_alone(settings: ModelSettings, host: str, port: int, secret: str | None)
         labels = ", ".join(each.label for each in (launch, *others))
         raise StartupError(f"`baton worker` runs one worker, but --devices names several: {labels}. Choose one.")
     service = start(launch, listener, secret)
-    for line in describe_deployment(settings.served_name, launch.label, service.handshake):
+    for line in service.handshake.deployment.describe(
+        settings.served_name, launch.label, service.handshake.max_context
+    ):
         log.info("%s", line)
     log.info("Worker ready on port %d", listener.getsockname()[1])
     service.engine.run()

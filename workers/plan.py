@@ -19,7 +19,10 @@ def plan(models: list[ModelSettings], alone: bool = False) -> list[Launch]:
     for settings, devices in zip(models, groups, strict=True):
         source = hub.fetch(settings.model, settings.revision)
         resolved = settings.model_copy(update={"revision": source.revision})
-        launches += [_launch(resolved, source.folder, group, alone) for group in devices]
+        own = [_launch(resolved, source.folder, group, alone) for group in devices]
+        for launch in own if settings.tokenizer else []:
+            launch.tokenizer_folder = hub.fetch(settings.tokenizer or "", weights=False).folder
+        launches += own
     _share_cpu([launch for launch in launches if "cpu" in launch.label])
     return launches
 

@@ -4,23 +4,66 @@ import re
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from workers.protocol.errors import StartupError
 from workers.protocol.messages import TokenizerInfo
+from workers.protocol.settings import Launch, ModelSettings
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-def load_tokenizer(folder: Path) -> Any:
+# For a model that has no template. Such a model has no token that ends a turn, so the next "User:" ends it.
+PLAIN_TURN_END = "\nUser:"
+PLAIN_TEMPLATE = (
+    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+
+
+def load_tokenizer(launch: Launch) -> Any:
+    """The model's tokenizer, with the user's overrides."""
+    settings = launch.settings
+    folder = launch.tokenizer_folder or launch.folder
     try:
-        return AutoTokenizer.from_pretrained(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
     except Exception as error:
-        raise StartupError(f"Could not load the tokenizer in {folder}: {error}") from error
+        if "trust_remote_code" in str(error) and not settings.trust_remote_code:
+            fix = "It is Python code from the model's repository. Read it, and if you trust it add --trust-remote-code."
+        else:
+            fix = f"{type(error).__name__}: {error}\nName another with --tokenizer."
+            if settings.trust_remote_code:
+                fix += f" If it is remote code, it may not fit transformers {transformers.__version__}."
+        raise StartupError(f"Could not load the tokenizer of {settings.tokenizer or settings.model}. {fix}") from error
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes of missing files
+        raise StartupError(f"{settings.tokenizer or settings.model} has no tokenizer files. Name one with --tokenizer.")
+    for name, index in (("bos", settings.bos_id), ("pad", settings.pad_id)):
+        if index is not None:
+            if index >= len(tokenizer):
+                raise StartupError(f"--{name}-id must be from 0 to {len(tokenizer) - 1} for this tokenizer.")
+            setattr(tokenizer, f"{name}_token", tokenizer.convert_ids_to_tokens(index))
+    if settings.chat_template is not None:
+        tokenizer.chat_template = _read_template(settings.chat_template, tokenizer)
+    tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
+    return tokenizer
 
 
-def describe(tokenizer: Any) -> TokenizerInfo:
+def _read_template(setting: str, tokenizer: Any) -> str:
+    try:
+        is_text = "{{" in setting or "{%" in setting
+        template = setting if is_text else Path(setting).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise StartupError(f"--chat-template is neither Jinja nor a UTF-8 file that can be read: {error}") from None
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], chat_template=template, tokenize=False)
+    except Exception as error:
+        raise StartupError(f"--chat-template fails on a chat of one message: {error}") from None
+    return template
+
+
+def describe(tokenizer: Any, settings: ModelSettings) -> TokenizerInfo:
     plain = tokenizer.encode("a", add_special_tokens=False)
     wrapped = tokenizer.encode("a")
     start = next(at for at in range(len(wrapped)) if wrapped[at : at + len(plain)] == plain)
@@ -35,9 +78,9 @@ def describe(tokenizer: Any) -> TokenizerInfo:
     return TokenizerInfo(
         backend=tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None,
         options=options,
-        prefix_ids=wrapped[:start],
+        prefix_ids=wrapped[:start] if settings.bos_id is None else [settings.bos_id],
         suffix_ids=wrapped[start + len(plain) :],
-        turn_end=None,
+        turn_end=PLAIN_TURN_END if tokenizer.chat_template == PLAIN_TEMPLATE else None,
         pieces=[piece.decode("latin-1") for piece in pieces],
         special_ids=sorted(special | set(tokenizer.all_special_ids)),
         strips_space=len(tokenizer.decode(words).encode()) < sum(len(pieces[index]) for index in words),

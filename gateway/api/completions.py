@@ -50,7 +50,7 @@ async def completions(call: Call) -> Response:
         param="prompt",
         logprobs=body.logprobs,
         default_max_tokens=DEFAULT_MAX_TOKENS,
-        continues_text=True,
+        continues_text=model.handshake.continues_prompt,
         echo=body.echo,
     )
 

@@ -15,7 +15,7 @@ from gateway.cli.options import settings_options
 from gateway.config import ServerSettings
 from gateway.fleet.supervisor import supervise
 from workers.protocol.errors import StartupError
-from workers.protocol.report import configure_logging
+from workers.protocol.logs import configure_logging
 from workers.protocol.settings import ModelSettings
 
 model_argument = click.argument("model", required=False, envvar="BATON_MODEL")

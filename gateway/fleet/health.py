@@ -15,7 +15,6 @@ from gateway.fleet.worker import Worker
 from gateway.text.tokenizer import Tokenizer
 from workers.protocol.heap import trim_heap
 from workers.protocol.messages import VERSION, EncodeRequest, Handshake, Health, TokenizerInfo
-from workers.protocol.report import describe_deployment
 
 log = logging.getLogger("baton")
 
@@ -71,7 +70,7 @@ class Monitor:
             await self._learn_tokenizer(client, handshake)
             worker.handshake, worker.instance = handshake, health.instance
             label = worker.label or "+".join(dict.fromkeys(handshake.deployment.device_map.values()))
-            for line in describe_deployment(worker.names[0], label, handshake):
+            for line in handshake.deployment.describe(worker.names[0], label, handshake.max_context):
                 log.info("%s: %s", worker.id, line)
         worker.state, worker.reason = "ready", None
         self.fleet.notify()

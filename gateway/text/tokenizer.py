@@ -29,7 +29,8 @@ class Tokenizer:
         return ([] if has_prefix else self.prefix_ids) + ids + self.suffix_ids
 
     async def encode_chat(self, messages: list[dict[str, Any]], template_kwargs: dict[str, Any]) -> list[int]:
-        return await self._encode(EncodeRequest(messages=messages, template_kwargs=template_kwargs))
+        ids = await self._encode(EncodeRequest(messages=messages, template_kwargs=template_kwargs))
+        return ids if self.turn_end is None else self.prefix_ids + ids + self.suffix_ids
 
     async def _encode(self, request: EncodeRequest) -> list[int]:
         if self.local is None:

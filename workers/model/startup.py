@@ -6,17 +6,13 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from workers import hub
 from workers.app import Service
-from workers.engine.cache import PAGE_SIZE, KVCache
-from workers.engine.loop import Engine
-from workers.engine.scheduler import Scheduler
-from workers.model import packing
-from workers.model.capacity import context_limit, size_cache
+from workers.engine.cache import PAGE_SIZE
+from workers.engine.warmup import warm_up
 from workers.model.loading import load
-from workers.model.paged import PagedRunner
+from workers.model.runners import build_engine
 from workers.protocol.errors import StartupError
-from workers.protocol.messages import Deployment, Handshake
+from workers.protocol.messages import Handshake
 from workers.protocol.settings import Launch, ModelSettings, SamplingDefaults
 from workers.tokenizer import describe, load_tokenizer
 
@@ -25,46 +21,44 @@ def start(launch: Launch) -> Service:
     settings = launch.settings
     if launch.cores:
         torch.set_num_threads(min(len(launch.cores), torch.get_num_threads()))
-    source = hub.Source(launch.folder, settings.revision)
-    loaded = load(source, launch)
-    tokenizer = load_tokenizer(source.folder)
-    description = describe(tokenizer)
+    tokenizer = load_tokenizer(launch)  # first, since its mistakes are quick to find
+    description = describe(tokenizer, settings)
+    loaded = load(launch)
     model = loaded.model
-    packing.pack(model)
+    vocab_size = model.config.get_text_config().vocab_size
+    stop_ids = _stop_ids(model, tokenizer, settings, vocab_size)
 
-    runner = PagedRunner(model, loaded.input_device)
-    context = context_limit(model.config, settings)
-    capacity = size_cache(settings, context, loaded.kv_room, runner.token_bytes(), runner.window)
-    runner.allocate(capacity.pages)
-    cache = KVCache(capacity.pages, window=runner.window)
-    engine = Engine(Scheduler(cache, capacity.max_batch, capacity.step_tokens, loaded.stages), runner)
-
-    stop_ids = _stop_ids(model, tokenizer)
-    identity = f"{source.identity} {stop_ids} {description.model_dump_json()}"
+    built = build_engine(loaded, settings)
+    capacity = built.capacity
+    measured = {
+        "kv_bytes": capacity.kv_bytes,
+        "kv_tokens": capacity.pages * PAGE_SIZE,
+        "runner": built.runner,
+        "runner_reason": built.reason,
+        "warmup_tokens_per_second": warm_up(built.engine, vocab_size, capacity.max_context),
+        "warnings": [*loaded.deployment.warnings, *capacity.warnings],
+    }
+    tokenizer_json = description.model_dump_json()
     handshake = Handshake(
-        fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
-        vocab_size=model.config.get_text_config().vocab_size,
+        fingerprint=hashlib.sha256(f"{loaded.identity} {stop_ids} {tokenizer_json}".encode()).hexdigest()[:16],
+        vocab_size=vocab_size,
         max_context=capacity.max_context,
         stop_ids=stop_ids,
         sampling=_sampling_defaults(model, settings),
-        deployment=Deployment(
-            device_map=loaded.device_map,
-            dtype=str(loaded.dtype).removeprefix("torch."),
-            weight_bytes=loaded.weight_bytes,
-            kv_bytes=capacity.kv_bytes,
-            kv_tokens=capacity.pages * PAGE_SIZE,
-            runner="paged",
-            runner_reason="the only runner",
-            warnings=[*loaded.warnings, *capacity.warnings],
-        ),
+        continues_prompt=not model.config.is_encoder_decoder,
+        deployment=loaded.deployment.model_copy(update=measured),
     )
-    return Service(engine, handshake, tokenizer, description.model_dump_json())
+    return Service(built.engine, handshake, tokenizer, tokenizer_json)
 
 
-def _stop_ids(model: Any, tokenizer: Any) -> list[int]:
+def _stop_ids(model: Any, tokenizer: Any, settings: ModelSettings, vocab_size: int) -> list[int]:
+    if settings.stop_ids is not None:
+        if any(index >= vocab_size for index in settings.stop_ids):
+            raise StartupError(f"--stop-ids must be from 0 to {vocab_size - 1} for {settings.model}.")
+        return settings.stop_ids
     stated = model.generation_config.eos_token_id
     ids = {*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id}
-    return sorted(index for index in ids if index is not None and index < model.config.get_text_config().vocab_size)
+    return sorted(index for index in ids if index is not None and 0 <= index < vocab_size)
 
 
 def _sampling_defaults(model: Any, settings: ModelSettings) -> SamplingDefaults:

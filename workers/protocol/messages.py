@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import BaseModel, Field
 
+from workers.protocol.deployment import Deployment
 from workers.protocol.settings import (
     Penalty,
     Probability,
@@ -95,19 +96,6 @@ class Health(BaseModel):
     stats: Stats = Stats()
 
 
-class Deployment(BaseModel):
-    """Where and how a worker runs its model, as measured after loading."""
-
-    device_map: dict[str, str]
-    dtype: str
-    weight_bytes: int
-    kv_bytes: int
-    kv_tokens: int
-    runner: str
-    runner_reason: str
-    warnings: list[str] = []
-
-
 class Handshake(BaseModel):
     """GET /handshake. Workers with the same fingerprint can continue each other's answers."""
 
@@ -116,6 +104,7 @@ class Handshake(BaseModel):
     max_context: int
     stop_ids: list[int]
     sampling: SamplingDefaults
+    continues_prompt: bool = True  # False for an encoder-decoder, whose answer is a text of its own
     deployment: Deployment
 
 
@@ -126,7 +115,7 @@ class TokenizerInfo(BaseModel):
     options: dict[str, Any]  # for PreTrainedTokenizerFast: named special tokens and the chat template
     prefix_ids: list[int]  # what surrounds a plain prompt, such as a BOS
     suffix_ids: list[int]
-    turn_end: str | None  # text that ends an answer, when the template has no token for that
+    turn_end: str | None  # set for the plain template, which writes no special tokens: the text that ends an answer
     pieces: list[str]  # each id's bytes, as Latin-1
     special_ids: list[int]
     strips_space: bool  # whether a text's first token loses its leading space, as in SentencePiece

@@ -13,6 +13,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEVICE = re.compile(r"cpu|mps|(cuda|xpu)(:\d+)?")
 _DTYPES = {"fp32": "float32", "f32": "float32", "bf16": "bfloat16", "fp16": "float16", "f16": "float16"}
 
+Task = Literal["generate", "embed", "rerank", "classify", "tag"]
+TokenId = Annotated[int, Field(ge=0)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 Temperature = Annotated[float, Field(ge=0, le=2)]
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -46,6 +48,22 @@ class ModelSettings(Settings):
     """Other names that clients may use."""
     revision: str | None = None
     """A branch, tag or commit of the model."""
+    trust_remote_code: bool = False
+    """Run the Python code in the model's repository."""
+    task: Task | None = None
+    """generate, embed, rerank, classify or tag. Default: what the model's config says."""
+    tokenizer: str | None = None
+    """A model name or folder to take the tokenizer from. Default: MODEL."""
+    chat_template: str | None = None
+    """A Jinja chat template, or a file that holds one. Default: the model's, or else a plain one."""
+    stop_ids: list[TokenId] | None = None
+    """The token ids that end an answer. Default: the model's."""
+    bos_id: TokenId | None = None
+    """The token id that begins every prompt. Default: the tokenizer's."""
+    pad_id: TokenId | None = None
+    """The token id that pads batches. Default: the tokenizer's."""
+    runner: Literal["auto", "paged", "per-sequence"] = "auto"
+    """paged is the fast one, and per-sequence runs any model; auto checks which fits."""
     devices: str = "auto"
     """A comma separates workers and a plus joins one worker's devices: auto, cuda:0,cuda:1, cuda:0+cuda:1, cpu,cpu."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -95,6 +113,7 @@ class Launch(BaseModel):
 
     settings: ModelSettings  # for this worker alone, with the revision resolved
     folder: Path  # the model's files, so that a restart needs no network
+    tokenizer_folder: Path | None = None
     label: str  # its devices as the user knows them; the worker itself counts from 0
     environment: dict[str, str] = {}
     cores: list[int] = []  # the CPU cores that it keeps to; empty means all
