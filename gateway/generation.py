@@ -106,12 +106,13 @@ class Generation:
         def take(event: Event) -> bool:
             nonlocal last
             now, begun = time.monotonic(), answer.begun
-            if ids := event["ids"] if begun else []:
-                for _ in ids:
-                    between_tokens.observe((now - last) / len(ids))
-            elif "queue_seconds" in event and not begun:
+            if not begun and "queue_seconds" in event:
                 self._metrics.first_token.labels(name).observe(now - last)
                 self._metrics.queued.labels(name).observe(event["queue_seconds"])
+                last = now
+            gaps = len(event["ids"]) - (not begun)  # tokens that came together share the wait
+            for _ in range(gaps):
+                between_tokens.observe((now - last) / gaps)
             last = now
             if event["ids"] or "error" not in event:
                 self._add(answer.take(event))

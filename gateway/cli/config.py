@@ -91,8 +91,12 @@ def _checked(table: Table, valid: Collection[str], where: str) -> Table:
 
 
 def _build(kind: type[S], from_file: Table, flags: Table, where: str) -> S:
+    values = {name: value for name, value in (from_file | flags).items() if name in kind.model_fields}
+    for name, value in values.items():
+        if isinstance(value, bool) and kind.model_fields[name].annotation is not bool:  # or true would be read as 1
+            raise StartupError(f"{where}: {name} is not a switch. `baton serve --help` says what it takes.")
     try:
-        return kind(**{name: value for name, value in (from_file | flags).items() if name in kind.model_fields})
+        return kind(**values)
     except ValidationError as error:
         first = error.errors()[0]
         name, *inner = [str(part) for part in first["loc"]] or [""]

@@ -1,7 +1,7 @@
 """HTTP to one worker."""
 
+import asyncio
 import ssl
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -10,7 +10,10 @@ import orjson
 from pydantic import BaseModel
 
 from gateway.errors import ApiError
-from workers.protocol.messages import Event, GenerateRequest, merge
+from gateway.fleet.stream import Connection, Refused, Take
+from workers.protocol.messages import GenerateRequest
+
+CONNECT_SECONDS = 5
 
 
 class WorkerLost(Exception):
@@ -24,13 +27,19 @@ class WorkerClient:
             base_url=url,
             headers={"authorization": f"Bearer {secret}"} if secret else {},
             # No read timeout: a queued request is silent for long. Health checks are what find a dead worker.
-            timeout=httpx.Timeout(None, connect=5),
+            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=8),
             trust_env=False,  # HTTP_PROXY is for the internet, not for workers
             verify=_certificates(),
         )
+        self._idle: list[Connection] = []
+        self._head = b"POST /generate HTTP/1.1\r\nhost: %s\r\n" % self._http.base_url.netloc
+        if secret:
+            self._head += b"authorization: Bearer %s\r\n" % secret.encode()
 
     async def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
         await self._http.aclose()
 
     async def call(self, path: str, body: BaseModel | None = None, accept: tuple[int, ...] = (200,)) -> Any:
@@ -43,23 +52,32 @@ class WorkerClient:
             raise _refusal(response.status_code, response.content)
         return _parse(response.content)
 
-    async def generate(self, request: GenerateRequest, take: Callable[[Event], bool]) -> None:
-        """Pass events to `take` until it returns True. Events that arrive together are passed as one."""
+    async def generate(self, request: GenerateRequest, take: Take) -> None:
+        """Pass events to `take` until it returns True."""
+        body = request.model_dump_json(exclude_defaults=True).encode()
         try:
-            async with self._http.stream("POST", "/generate", content=request.model_dump_json()) as response:
-                if response.status_code != 200:
-                    raise _refusal(response.status_code, await response.aread())
-                rest = b""
-                async for data in response.aiter_raw():
-                    *blocks, rest = (rest + data).split(b"\n\n")
-                    event = Event()
-                    for block in blocks:
-                        merge(event, _parse(block.removeprefix(b"data: ")))
-                    if event and take(event):
-                        return
-        except httpx.HTTPError as error:
+            connection = await self._connection()
+            await connection.stream(b"%scontent-length: %d\r\n\r\n%s" % (self._head, len(body), body), take)
+        except Refused as refused:
+            raise _refusal(refused.status, refused.content) from None
+        except OSError as error:
             raise WorkerLost(str(error) or type(error).__name__) from error
-        raise WorkerLost("its stream ended early")
+
+    async def _connection(self) -> Connection:
+        while self._idle:
+            if (connection := self._idle.pop()).usable:
+                return connection
+            connection.close()
+        url = self._http.base_url
+        secure = url.scheme == "https"
+        async with asyncio.timeout(CONNECT_SECONDS):
+            _, connection = await asyncio.get_running_loop().create_connection(
+                lambda: Connection(self._idle),
+                url.host,
+                url.port or (443 if secure else 80),
+                ssl=_certificates() if secure else None,
+            )
+        return connection
 
 
 @cache

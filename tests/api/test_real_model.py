@@ -1,0 +1,174 @@
+"""SmolLM2 through the official SDK, against transformers' own answers in float32."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.models import greedy
+from tests.support.schemas import conforming
+from tests.support.tokenizers import SMOL
+
+CONTEXT = 384
+STORY = "The keeper of the lighthouse counted the ships every night and wrote their names in a book. "
+
+
+@pytest.fixture(scope="module")
+def model():
+    return AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).eval()
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(SMOL)
+
+
+def chat(server, text, **options):
+    return server.client.chat.completions.create(model=SMOL, messages=[{"role": "user", "content": text}], **options)
+
+
+def said(reply):
+    return reply.choices[0].message.content
+
+
+@pytest.fixture(scope="module")
+def check(smol, model, tokenizer):
+    """Sends the prompts together, and compares each answer with generate()'s, token for token."""
+
+    def check(texts, count):
+        def ask(text):
+            return chat(smol, text, temperature=0, max_tokens=count, logprobs=True)
+
+        with ThreadPoolExecutor(len(texts)) as pool:
+            replies = list(pool.map(ask, texts))
+        for text, reply in zip(texts, replies, strict=True):
+            prompt = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
+            ids = greedy(model, prompt["input_ids"], count, eos_token_id=tokenizer.eos_token_id)
+            words = [tokenizer.decode([index]) for index in ids if index != tokenizer.eos_token_id]
+            assert [entry.token for entry in reply.choices[0].logprobs.content] == words
+            assert said(reply) == tokenizer.decode(ids, skip_special_tokens=True)
+            assert reply.choices[0].finish_reason == ("stop" if len(words) < len(ids) else "length")
+            assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt["input_ids"]), len(ids))
+        return replies
+
+    return check
+
+
+def test_greedy_alone_to_its_natural_end(check):
+    (reply,) = check(["What is the capital of France? Answer in one sentence."], 60)
+    assert reply.choices[0].finish_reason == "stop"
+
+
+def test_greedy_in_a_mixed_batch(smol, check):
+    steps = smol.metric("engine_steps_total")
+    check(["Tell me a story.", "Explain gravity in detail.", STORY * 3 + "Go on.", "List ten fruits."], 16)
+    assert smol.metric("engine_steps_total") - steps < 3 * 16
+
+
+def test_greedy_across_prefill_chunks_and_after_a_prefix_hit(check):
+    (first,) = check(["Read this. " + STORY * 10 + "Who counted?"], 12)
+    (second,) = check(["Read this. " + STORY * 10 + "What was written?"], 12)
+    assert first.usage.prompt_tokens - first.usage.prompt_tokens_details.cached_tokens > 2 * 64
+    assert second.usage.prompt_tokens - second.usage.prompt_tokens_details.cached_tokens < 32
+
+
+def test_greedy_after_preemption(smol, check):
+    before = smol.metric("num_preemptions_total")
+    check([f"{name} said: {STORY * 4} Write a long story about that." for name in ("Ann", "Bob", "Cy", "Di")], 40)
+    assert smol.metric("num_preemptions_total") > before
+
+
+@pytest.mark.parametrize("extreme", [{"temperature": 1e-8}, {"temperature": 1, "top_p": 0.0001}])
+def test_extreme_sampling_values_give_the_greedy_text(smol, extreme):
+    assert said(chat(smol, "Invent a name.", max_tokens=10, **extreme)) == said(
+        chat(smol, "Invent a name.", max_tokens=10, temperature=0)
+    )
+
+
+def test_a_seed_repeats_every_choice_and_the_choices_differ(smol):
+    def texts(**options):
+        reply = chat(smol, "Invent a name.", max_tokens=8, temperature=1.5, **options)
+        return [choice.message.content for choice in reply.choices]
+
+    three = texts(seed=1, n=3)
+    assert len(set(three)) == 3
+    assert texts(seed=1) == three[:1] != texts(seed=2)
+    assert texts() != texts()
+
+
+def test_logprobs_are_finite_and_the_same_streamed_and_plain(smol):
+    options = {"temperature": 0.02, "top_p": 0.1, "logprobs": True, "top_logprobs": 20, "max_tokens": 6, "seed": 0}
+    plain = chat(smol, "Hello!", **options).choices[0].logprobs.content
+    chunks = chat(smol, "Hello!", stream=True, **options)
+    streamed = [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content]
+    assert [entry.token for entry in streamed] == [entry.token for entry in plain]
+    numbers = [[top.logprob for entry in side for top in (entry, *entry.top_logprobs)] for side in (plain, streamed)]
+    assert len(numbers[0]) == 6 * 21 and all(map(math.isfinite, numbers[0]))
+    assert numbers[1] == pytest.approx(numbers[0], abs=1e-3)
+
+
+def test_echo_scores_a_batch_of_prompts_as_the_model_does(smol, model, tokenizer):
+    prompts = [tokenizer.encode(text) for text in (STORY * 5, "你好, world")]
+    reply = smol.post("/v1/completions", prompt=prompts, echo=True, logprobs=1, max_tokens=0)
+    for prompt, choice in zip(prompts, conforming("CreateCompletionResponse", reply)["choices"], strict=True):
+        with torch.no_grad():
+            truth = model(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)
+        first, *rest = choice["logprobs"]["token_logprobs"]
+        assert first is None
+        assert rest == pytest.approx([truth[at, token].item() for at, token in enumerate(prompt[1:])], abs=1e-3)
+        best = [max(top.values()) for top in choice["logprobs"]["top_logprobs"][1:]]
+        assert best == pytest.approx(truth.amax(-1).tolist(), abs=1e-3)
+        assert choice["text"] == tokenizer.decode(prompt)
+    assert reply["usage"]["completion_tokens"] == 0
+
+
+def test_a_text_completion_equals_generate(smol, model, tokenizer):
+    chunks = smol.client.completions.create(model=SMOL, prompt="Once upon a", temperature=0, stream=True)
+    expected = tokenizer.decode(greedy(model, tokenizer.encode("Once upon a"), 16))
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected
+
+
+def test_bias_penalties_and_token_limits_reach_the_sampler(smol, tokenizer):
+    (cat,), (dog,) = tokenizer.encode(" cat"), tokenizer.encode(" dog")
+
+    def text(**options):
+        return smol.post("/v1/completions", prompt="I like my", temperature=0, max_tokens=4, **options)["choices"][0][
+            "text"
+        ]
+
+    assert text(logit_bias={cat: 100}) == " cat" * 4
+    assert text(logit_bias={cat: 100}, stop_token_ids=[cat]) == ""
+    assert text(logit_bias={cat: 100, dog: 50}, stop_token_ids=[cat], min_tokens=2) == " dog dog"
+    assert text(logit_bias={cat: 100, dog: 50}, repetition_penalty=100).startswith(" cat dog")
+    assert text(logit_bias={tokenizer.eos_token_id: 100, dog: 50}, min_tokens=1) == " dog"
+
+
+def test_the_context_can_be_filled_to_its_last_token(smol):
+    reply = smol.client.completions.create(model=SMOL, prompt=[100] * (CONTEXT - 1), max_tokens=1)
+    assert reply.usage.total_tokens == CONTEXT
+
+
+def test_the_sdk_raises_its_own_error_classes(smol):
+    with pytest.raises(openai.BadRequestError, match=r"maximum context length is 384 .* has 5\d\d tokens") as caught:
+        chat(smol, " word" * 500, stream=True)
+    assert caught.value.code == "context_length_exceeded"
+    assert caught.value.request_id
+    with pytest.raises(openai.NotFoundError, match=SMOL):
+        smol.client.models.retrieve("gpt-4")
+    assert [each.id for each in smol.client.models.list()] == [smol.client.models.retrieve(SMOL).id] == [SMOL]
+
+
+def test_the_gateway_has_not_loaded_torch(smol):
+    psutil = pytest.importorskip("psutil")
+    if not psutil.LINUX:
+        pytest.skip("needs /proc")
+
+    def has_torch(pid):
+        return any("libtorch" in mapping.path for mapping in psutil.Process(pid).memory_maps())
+
+    chat(smol, "Hi", max_tokens=1)
+    assert has_torch(smol.workers[0]["pid"])
+    assert not has_torch(smol.process.pid)

@@ -1,0 +1,94 @@
+"""A real worker around a model that does as it is told, for what a real model can't be made to do.
+
+    python -m tests.support.scripted [STEP_SECONDS] [TOKENIZER]
+
+It answers with whatever its prompt has between « and », and otherwise counts for ever. Some words have effects:
+IDS? makes it spell out its prompt's ids, FAIL! fails the request, and CRASH! and HANG! do that to the worker.
+"""
+
+import os
+import re
+import sys
+import threading
+import time
+from functools import cache
+
+from transformers import AutoTokenizer
+
+from tests.support.servers import Process
+from tests.support.tokenizers import sentencepiece_tokenizer
+from workers.app import Service, WorkerApp
+from workers.engine.cache import KVCache
+from workers.engine.loop import Engine
+from workers.engine.scheduler import Scheduler
+from workers.engine.sequence import Result
+from workers.protocol.deployment import Deployment
+from workers.protocol.messages import Handshake
+from workers.protocol.settings import ModelSettings, SamplingDefaults
+from workers.protocol.transport import http_server, listen, run_loop
+from workers.tokenizer import describe
+
+CONTEXT = 4096
+COUNTING = " ".join(map(str, range(2000)))
+
+
+class ScriptedWorker(Process):
+    def __init__(self, step_seconds=0.0, env=None):
+        super().__init__("tests.support.scripted", step_seconds, env=env)
+
+    @property
+    def url(self):
+        return self.wait_for(r"(http://\S+)\n")[1]
+
+
+class ScriptedRunner:
+    def __init__(self, tokenizer, step_seconds):
+        self.tokenizer = tokenizer
+        self.step_seconds = step_seconds
+        self.encode = cache(lambda text: tokenizer.encode(text, add_special_tokens=False))
+
+    def run(self, batch):
+        time.sleep(self.step_seconds)
+        return [self.result(chunk.sequence) if chunk.samples else Result() for chunk in batch]
+
+    def result(self, sequence):
+        if sequence.state is None:
+            sequence.state = self.script(sequence.request.prompt)
+        if sequence.generated < len(sequence.state):
+            token = sequence.state[sequence.generated]
+            return Result([token], [(-0.5, [(token, -0.5)][: sequence.request.logprobs])])
+        return Result(error="The script ran out.")
+
+    def script(self, prompt):
+        text = self.tokenizer.decode(prompt)
+        if "CRASH!" in text:
+            os._exit(1)
+        if "HANG!" in text:
+            threading.Event().wait()
+        told = re.search("«(.*)»", text, re.DOTALL)
+        answer = self.encode(str(prompt) if "IDS?" in text else told[1] if told else COUNTING)
+        return answer if "FAIL!" in text else [*answer, self.tokenizer.eos_token_id]
+
+
+def main(step_seconds="0", tokenizer_name=None):
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name) if tokenizer_name else sentencepiece_tokenizer()
+    settings = ModelSettings(model="scripted", step_timeout=float(os.environ.get("BATON_STEP_TIMEOUT", 300)))
+    engine = Engine(Scheduler(KVCache(1 << 16), 256, 1 << 16), ScriptedRunner(tokenizer, float(step_seconds)))
+    handshake = Handshake(
+        fingerprint="scripted",
+        vocab_size=len(tokenizer),
+        max_context=CONTEXT,
+        stop_ids=[tokenizer.eos_token_id],
+        sampling=SamplingDefaults(),
+        deployment=Deployment(device_map={"": "cpu"}, dtype="float32", weight_bytes=0),
+    )
+    app = WorkerApp(settings, os.environ.get("BATON_WORKER_SECRET"))
+    app.service = Service(engine, handshake, tokenizer, describe(tokenizer, settings).model_dump_json())
+    listener = listen("127.0.0.1", 0)
+    threading.Thread(target=run_loop, args=[http_server(app).serve([listener])], daemon=True).start()
+    print(f"http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
+    engine.run()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

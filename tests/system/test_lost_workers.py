@@ -1,0 +1,40 @@
+"""When no worker can go on, an answer ends in an error: never a hang, and never a false `stop`."""
+
+import contextlib
+
+from tests.support.scripted import ScriptedWorker
+from tests.support.servers import Server, eventually
+
+
+def test_no_worker_comes_back():
+    with ScriptedWorker(0.01) as worker, Server("gateway", "--worker", worker.url, "--failover-timeout", 0.5) as server:
+        stream = server.stream("/v1/completions", prompt="count", max_tokens=4000)
+        next(stream)
+        worker.process.kill()
+        *chunks, last = stream
+        assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)
+        assert "within 0.5 seconds" in last["error"]["message"]
+        refused = server.http.post("/v1/completions", json={"prompt": "a", "stream": True})
+        assert refused.status_code == server.http.get("/ready").status_code == 503
+        assert refused.headers["retry-after"]
+        assert server.metric("worker_up") == 0
+
+
+def test_a_worker_whose_steps_stop_is_down_though_it_answers_http():
+    with (
+        ScriptedWorker(env={"BATON_STEP_TIMEOUT": "1"}) as worker,
+        Server("gateway", "--worker", worker.url, "--failover-timeout", 0.5) as server,
+    ):
+        assert server.http.post("/v1/completions", json={"prompt": "HANG!"}).status_code == 503
+        assert "--step-timeout" in server.workers[0]["reason"]
+
+
+def test_a_request_that_kills_workers_is_given_up_before_it_has_killed_them_all():
+    with contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(ScriptedWorker()) for _ in range(4)]
+        server = stack.enter_context(Server("gateway", *(f"--worker={worker.url}" for worker in workers)))
+        server.wait_for_workers()
+        reply = server.http.post("/v1/completions", json={"prompt": "CRASH!"})
+        assert (reply.status_code, reply.json()["error"]["code"]) == (500, "worker_lost")
+        eventually(lambda: sum(worker.process.poll() is None for worker in workers) == 1)
+        assert server.post("/v1/completions", prompt="«ok»")["choices"][0]["text"] == " ok"
