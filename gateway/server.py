@@ -3,6 +3,7 @@
 import json
 import logging
 import shlex
+import signal
 import socket
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -41,6 +42,8 @@ async def _serve(settings: ServerSettings, listener: socket.socket, staff: Staff
     fleet = Fleet(settings.failover_timeout)
     monitor = Monitor(fleet, settings.worker_timeout)
     server = http_server(create_app(settings, Services(fleet, monitor, Metrics(fleet))))
+    # uvicorn raises the signal again once it has stopped. By default that would end us before we end the workers.
+    signal.signal(signal.SIGTERM, server.handle_exit)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     log.info("Listening on %s", url)

@@ -29,10 +29,15 @@ def main(job: str) -> None:
     os.dup2(2, 1)  # whatever a library prints must not pass for a report
 
     def report(**fields: Any) -> None:
-        reports.write(orjson.dumps(fields) + b"\n")
+        try:
+            reports.write(orjson.dumps(fields) + b"\n")
+        except OSError:
+            os._exit(1)  # the supervisor has died
 
     configure_logging()
-    orders = orjson.loads(sys.stdin.buffer.readline())
+    if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
+        return
+    orders = orjson.loads(line)
     _die_with_supervisor()
     try:
         if job == "plan":
