@@ -38,7 +38,7 @@ def _option(name: str, field: FieldInfo) -> Callable[[F], F]:
     if any(get_origin(kind) is list for kind in kinds):
         return click.option(flag(name), metavar="A,B", callback=_split, **common)
     if any(isinstance(kind, type) and issubclass(kind, BaseModel) for kind in kinds):
-        return click.option(flag(name), metavar="JSON", callback=_json, **common)
+        return click.option(flag(name), metavar="JSON", callback=parse_json, **common)
     return click.option(flag(name), metavar=name.rpartition("_")[2].upper(), type=str, **common)
 
 
@@ -46,7 +46,7 @@ def _split(context: click.Context, parameter: click.Parameter, value: str | None
     return None if value is None else [part.strip() for part in value.split(",") if part.strip()]
 
 
-def _json(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
+def parse_json(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
     try:
         return None if value is None else json.loads(value)
     except ValueError as error:

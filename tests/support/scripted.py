@@ -33,8 +33,8 @@ COUNTING = " ".join(map(str, range(2000)))
 
 
 class ScriptedWorker(Process):
-    def __init__(self, step_seconds=0.0, env=None):
-        super().__init__("tests.support.scripted", step_seconds, env=env)
+    def __init__(self, step_seconds=0.0, tokenizer="", env=None):
+        super().__init__("tests.support.scripted", step_seconds, tokenizer, env=env)
 
     @property
     def url(self):

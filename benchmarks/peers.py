@@ -1,0 +1,119 @@
+"""Who is measured, and with what settings. Where a peer has several, each workload takes its best."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.servers import BATON, measure, running, warm
+from gateway.bench.workloads import WORKLOADS
+
+Measure = Callable[[str], dict[str, Any]]  # takes a workload's name
+SLOTS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Entrant:
+    name: str
+    settings: str
+    start: Callable[[], AbstractContextManager[Measure]]
+    workloads: tuple[str, ...] = ("single", "batch", "agent")
+
+
+def entrants(model: str, scratch: Path, requests: int | None) -> Iterator[Entrant]:
+    """Those that are installed. `requests` shortens every workload to that many for each client."""
+
+    def served(command: list[str], ready: str, **fields: Any) -> Any:
+        return partial(_served, command, ready, model, fields, requests)
+
+    baton = [*BATON, "serve", model, "--devices", "cpu", "--no-speculate"]
+    yield Entrant("Baton", "defaults", served(baton, "/ready"))
+    yield Entrant("Baton float32", "--dtype float32", served([*baton, "--dtype", "float32"], "/ready"))
+    if importlib.util.find_spec("torchao"):
+        yield Entrant("Baton int8", "--quantize int8", served([*baton, "--quantize", "int8"], "/ready"))
+
+    yield Entrant("generate()", "float32", partial(_generate, model, "float32"))
+    # Without bf16 instructions, batches in bfloat16 are several times slower than in float32.
+    workloads = ("single", "batch", "agent") if _has_bf16() else ("single",)
+    yield Entrant("generate()", "bfloat16", partial(_generate, model, "bfloat16"), workloads)
+
+    if shutil.which("llama-server") and importlib.util.find_spec("gguf"):
+        for kind in ("F16", "Q8_0"):
+            for options in LLAMA_OPTIONS:
+                yield Entrant(f"llama.cpp {kind}", options, partial(_llama, model, scratch, kind, options, requests))
+
+    if importlib.util.find_spec("fastapi"):
+        command = [str(Path(sys.executable).with_name("transformers")), "serve", model, "--device", "cpu"]
+        for options, workloads in TRANSFORMERS_OPTIONS.items():
+            start = served(
+                [*command, "--host", "127.0.0.1", *options.split()], "/health", generation_config=WITHOUT_EOS
+            )
+            yield Entrant("transformers serve", options, start, workloads)
+
+
+LLAMA_OPTIONS = ["--flash-attn on", "--flash-attn off"]
+TRANSFORMERS_OPTIONS = {
+    "--dtype bfloat16": ("single",),
+    "--dtype float32 --continuous-batching --cb-block-size 32 --cb-num-blocks 1024 --cb-max-batch-tokens 256": (
+        "batch",
+        "agent",
+    ),
+}
+# transformers serve has no `ignore_eos`, so the end of an answer becomes a token that chats never use.
+WITHOUT_EOS = json.dumps({"do_sample": True, "top_k": 0, "eos_token_id": 16})
+
+
+@contextlib.contextmanager
+def _served(
+    command: list[str], ready: str, model: str, fields: dict[str, Any], requests: int | None
+) -> Iterator[Measure]:
+    with running(command, ready) as server:
+
+        def run(name: str) -> dict[str, Any]:
+            shape = WORKLOADS[name]
+            if requests:
+                shape = dataclasses.replace(shape, requests=requests * shape.clients)
+            return measure(server.target(model, **fields), shape)
+
+        warm(server.target(model, **fields))
+        yield run
+
+
+def _llama(model: str, scratch: Path, kind: str, options: str, requests: int | None) -> AbstractContextManager[Measure]:
+    half, weights = scratch / "F16.gguf", scratch / f"{kind}.gguf"
+    if not half.exists():
+        subprocess.run([sys.executable, "-m", "benchmarks.to_gguf", model, half], check=True, capture_output=True)
+    if not weights.exists():
+        subprocess.run(["llama-quantize", half, weights, kind], check=True, capture_output=True)
+    command = ["llama-server", "--offline", "--host", "127.0.0.1", "--model", str(weights), *options.split()]
+    command += [
+        "--threads",
+        str(psutil.cpu_count(logical=False)),
+        "--parallel",
+        str(SLOTS),
+        "--ctx-size",
+        str(SLOTS * 2048),
+    ]
+    # It keeps its default top-k of 40, which spares it a sort; Baton samples from the whole vocabulary.
+    return _served(command, "/health", model, {}, requests)
+
+
+@contextlib.contextmanager
+def _generate(model: str, dtype: str) -> Iterator[Measure]:
+    command = [sys.executable, "-m", "benchmarks.generate", model, dtype]
+    yield lambda name: json.loads(subprocess.run([*command, name], check=True, capture_output=True).stdout)
+
+
+def _has_bf16() -> bool:
+    check = "import sys, torch; sys.exit(not torch.cpu._is_avx512_bf16_supported())"
+    return subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -1,0 +1,1 @@
+"""`baton bench`: puts a workload on any OpenAI-compatible server, and measures it from outside."""
