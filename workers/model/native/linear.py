@@ -44,7 +44,7 @@ class PackedEmbedding(nn.Module):
 
 
 class LazyWeight(Tensor):
-    """For models that look at a layer's `weight`. Its shape and dtype cost nothing; any use of its values unpacks it."""
+    """For models that look at a layer's `weight`. Its shape and dtype are free; any use of its values unpacks it."""
 
     matrix: PackedMatrix
     transposed: bool

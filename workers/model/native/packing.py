@@ -86,7 +86,7 @@ class PackedMatrix:
         """[outputs, ...] -> [panels, panel, ...], padded with zeros."""
         if missing := -self.outputs % self._panel:
             rows = F.pad(rows, (0, 0) * (rows.ndim - 1) + (0, missing))
-        return rows.unflatten(0, (-1, self._panel))
+        return rows.reshape(-1, self._panel, *rows.shape[1:])
 
 
 def _is_plain(weight: Tensor) -> bool:

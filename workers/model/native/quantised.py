@@ -36,7 +36,7 @@ def read_int8(weight: Any) -> tuple[Tensor, Tensor]:
 
 
 def read_int4(weight: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Levels [outputs, inputs] from -8 to 7; scales and offsets [outputs, groups]. A weight is level * scale + offset."""
+    """Levels [outputs, inputs] from -8 to 7, scales and offsets [outputs, groups]: level * scale + offset."""
     outputs, inputs = weight.shape
     halves = torch.stack([weight.qdata & 15, weight.qdata >> 4], dim=-1).view(outputs, inputs).to(torch.int8)
     levels = torch.empty_like(halves)

@@ -27,6 +27,12 @@ typedef struct {
     int64_t to_values;  // from any block of keys to its values
 } Chunk;
 
+// The part of the next chunk that a tile fetches while it works: one in 2 ** `shift` of each block, from `skip`.
+typedef struct {
+    Chunk chunk;
+    int64_t skip, shift;
+} Ahead;
+
 INLINE char *block_at(const Attention *a, int64_t page_size, int64_t head, const int32_t *pages, uint32_t position) {
     uint32_t page = position / (uint32_t)page_size, offset = position % (uint32_t)page_size / SLOTS * SLOTS;
     return a->cache + (head * a->slots + pages[page] * page_size + offset) * a->head_size * format_bits(a->format) / 8;
@@ -59,19 +65,20 @@ static Chunk find_chunk(const Attention *a, int64_t page_size, int64_t head, con
     return chunk;
 }
 
-// Scores against the keys, while the values are fetched.
-INLINE void score(Format format, int count, const Query *queries, const Chunk *chunk, int64_t size, float scores[][CHUNK]) {
+INLINE void score(Format format, int count, const Query *queries, const Chunk *chunk, const Ahead *ahead, int64_t size,
+                  float scores[][CHUNK]) {
     const int bytes = format_bits(format) / 8;
     for (int at = 0; at < chunk->stop; at += TILE_VECTORS * LANES) {
         vec sums[TILE_QUERIES][TILE_VECTORS], keys[TILE_VECTORS];
-        const char *columns[TILE_VECTORS];
+        const char *columns[TILE_VECTORS], *coming[TILE_VECTORS];
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
             columns[v] = chunk->keys[(at + v * LANES) / SLOTS] + (at + v * LANES) % SLOTS * bytes;
+            coming[v] = ahead->chunk.keys[(at + v * LANES) / SLOTS] + ahead->skip;
             UNROLL for (int q = 0; q < count; q++) sums[q][v] = splat(0);
         }
         for (int64_t i = 0; i < size; i++) {
             UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-                if (v * LANES % SLOTS == 0) prefetch(columns[v] + chunk->to_values + i * SLOTS * bytes);
+                if (v * LANES % SLOTS == 0) prefetch(coming[v] + i * (SLOTS * bytes >> ahead->shift));
                 keys[v] = load_as(format, columns[v] + i * SLOTS * bytes);
             }
             UNROLL for (int q = 0; q < count; q++)
@@ -111,8 +118,8 @@ static void weigh(const Attention *a, Query *query, int64_t start, float *scores
     query->total += total;
 }
 
-// Adds weighted values to `vectors` vectors of each result, from element `at`, while the next keys are fetched.
-INLINE void gather(Format format, int count, int vectors, const Query *queries, const Chunk *chunk, const Chunk *next,
+// Adds weighted values to `vectors` vectors of each result, from element `at`.
+INLINE void gather(Format format, int count, int vectors, const Query *queries, const Chunk *chunk, const Ahead *ahead,
                    int64_t size, int64_t at, float weights[][CHUNK]) {
     const int bytes = format_bits(format) / 8;
     vec sums[TILE_QUERIES][TILE_VECTORS], values[TILE_VECTORS];
@@ -120,8 +127,10 @@ INLINE void gather(Format format, int count, int vectors, const Query *queries, 
         UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = load(queries[q].out + at + v * LANES);
     for (unsigned slot = chunk->first; slot < (unsigned)chunk->stop; slot++) {  // only written slots: 0 times NaN is NaN
         int64_t offset = (slot % SLOTS * size + at) * bytes;
+        const char *coming = ahead->chunk.keys[slot % BLOCKS] + chunk->to_values + ahead->skip;
+        coming += (slot / BLOCKS * size + at) * bytes >> ahead->shift;
         UNROLL for (int v = 0; v < vectors; v++) {
-            if (v * LANES * bytes % CACHE_LINE == 0) prefetch(next->keys[slot / SLOTS] + offset + v * LANES * bytes);
+            if (v * LANES * bytes % CACHE_LINE == 0) prefetch(coming + v * LANES * bytes);
             values[v] = load_as(format, chunk->keys[slot / SLOTS] + chunk->to_values + offset + v * LANES * bytes);
         }
         UNROLL for (int q = 0; q < count; q++)
@@ -132,18 +141,18 @@ INLINE void gather(Format format, int count, int vectors, const Query *queries, 
 }
 
 INLINE void run_tile(Format format, int count, const Attention *a, Query *queries, int64_t start, const Chunk *chunk,
-                     const Chunk *next) {
+                     const Ahead *ahead) {
     float scores[TILE_QUERIES][CHUNK] ALIGNED;
     int64_t size = a->head_size, at = 0;
-    score(format, count, queries, chunk, size, scores);
+    score(format, count, queries, chunk, ahead, size, scores);
     for (int q = 0; q < count; q++) weigh(a, queries + q, start, scores[q]);
     for (; at + TILE_VECTORS * LANES <= size; at += TILE_VECTORS * LANES)
-        gather(format, count, TILE_VECTORS, queries, chunk, next, size, at, scores);
-    for (; at < size; at += LANES) gather(format, count, 1, queries, chunk, next, size, at, scores);
+        gather(format, count, TILE_VECTORS, queries, chunk, ahead, size, at, scores);
+    for (; at < size; at += LANES) gather(format, count, 1, queries, chunk, ahead, size, at, scores);
 }
 
-static void run(const Attention *a, Query *queries, int count, int64_t start, const Chunk *chunk, const Chunk *next) {
-#define SHAPE(F, Q) if (a->format == F && count == Q) return run_tile(F, Q, a, queries, start, chunk, next);
+static void run(const Attention *a, Query *queries, int count, int64_t start, const Chunk *chunk, const Ahead *ahead) {
+#define SHAPE(F, Q) if (a->format == F && count == Q) return run_tile(F, Q, a, queries, start, chunk, ahead);
 #define SHAPES(F) SHAPE(F, 1) SHAPE(F, 2) SHAPE(F, 3) SHAPE(F, 4) SHAPE(F, 5) SHAPE(F, 6)
     SHAPES(FLOAT32) SHAPES(BFLOAT16) SHAPES(FLOAT16)
 }
@@ -168,12 +177,15 @@ static void walk(const Attention *a, int64_t page_size, int64_t head, Query *que
             to = from + 1;
             if (!sees_some(queries + from, start)) continue;
             while (to < count && can_join(queries + to - 1, queries + to, start, page_size)) to++;
-            Chunk chunk = find_chunk(a, page_size, head, queries + from, to - from, start), next = chunk;
+            Chunk chunk = find_chunk(a, page_size, head, queries + from, to - from, start);
+            int tiles = ceil_div(to - from, TILE_QUERIES);
+            Ahead ahead = {chunk, .shift = tiles >= 4 ? 2 : tiles >= 2};
             if (sees_some(queries + to - 1, start + CHUNK))
-                next = find_chunk(a, page_size, head, queries + to - 1, 1, start + CHUNK);
-            for (int tiles = ceil_div(to - from, TILE_QUERIES), height; tiles; tiles--, from += height) {
+                ahead.chunk = find_chunk(a, page_size, head, queries + to - 1, 1, start + CHUNK);
+            for (int height; tiles; tiles--, from += height) {
                 height = (to - from) / tiles;
-                run(a, queries + from, height, start, &chunk, &next);
+                ahead.skip = tiles % (1 << ahead.shift) * SLOTS * a->head_size * format_bits(a->format) / 8 >> ahead.shift;
+                run(a, queries + from, height, start, &chunk, &ahead);
             }
         }
     }

@@ -9,7 +9,9 @@
 #define BLOCK_PANELS 4                        // panels that reuse those rows
 #define DEPTH 768                             // the most inputs in one pass
 #define EXPAND_ROWS 36                        // beyond this, it pays to turn weights into floats once for all tiles
-#define SUMS_STRIDE (BLOCK_PANELS * PANEL)
+#define TILE_PANELS 8                         // the most panels that a tile reads side by side
+#define NEAR 512                              // how many bytes ahead such a tile fetches
+#define SUMS_STRIDE (TILE_PANELS * PANEL)
 
 // A few rows times a few panels, over `depth` inputs.
 typedef struct {
@@ -45,32 +47,42 @@ INLINE void load_weights(Format format, const Tile *tile, int panel, int64_t inp
 }
 
 INLINE void run_tile(Format format, int rows, int panels, const Tile *tile) {
-    vec sums[TILE_ROWS][2 * BLOCK_PANELS], pair[2];
-    UNROLL for (int r = 0; r < rows; r++)
+    vec sums[TILE_ROWS][2 * TILE_PANELS], pair[2];
+    const float *x[TILE_ROWS];
+    const int reach = rows > 8 ? 3 : rows;  // rows that share a pointer, so that the addresses fit in the registers
+    UNROLL for (int r = 0; r < rows; r++) {
+        if (r % reach == 0) x[r / reach] = tile->x + r * tile->x_stride;
         UNROLL for (int v = 0; v < 2 * panels; v++)
             sums[r][v] = tile->resume ? load(tile->sums + r * SUMS_STRIDE + v * LANES) : splat(0);
+    }
     const char *ahead = tile->ahead;
     for (int64_t input = 0; input < tile->depth; input++, ahead += tile->ahead_step) {
         UNROLL for (int p = 0; p < panels; p++) {
-            prefetch(ahead + p * tile->panel_bytes);
+            if (panels == 1) prefetch(ahead);
+            else __builtin_prefetch(tile->weights + p * tile->panel_bytes + input * input_bytes(format) + NEAR);
             load_weights(format, tile, p, input, pair);
             UNROLL for (int r = 0; r < rows; r++) {
-                vec x = splat(tile->x[r * tile->x_stride + input]);
-                sums[r][2 * p] += x * pair[0];
-                sums[r][2 * p + 1] += x * pair[1];
+                vec factor = splat(x[r / reach][r % reach * tile->x_stride]);
+                sums[r][2 * p] += factor * pair[0];
+                sums[r][2 * p + 1] += factor * pair[1];
             }
+        }
+        UNROLL for (int r = 0; r < rows; r += reach) {
+            x[r / reach]++;
+            if (reach < rows) __asm__("" : "+r"(x[r / reach]));  // or the compiler merges the pointers again
         }
     }
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < 2 * panels; v++) store(tile->sums + r * SUMS_STRIDE + v * LANES, sums[r][v]);
 }
 
-// One or two rows alone have too few sums to keep the multipliers busy, so they take several panels at once.
-INLINE int panels_at_once(int64_t rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
+// A few rows wait on memory, which delivers more when it is read in several streams: they take several panels at once.
+INLINE int panels_at_once(int64_t rows) { return rows > 4 ? 1 : min(TILE_ROWS / rows, rows == 1 ? TILE_PANELS : 4); }
 
 INLINE void run_shape(Format format, int rows, int panels, const Tile *tile) {
-#define SHAPE(R, P) if (R <= TILE_ROWS && rows == R && panels == P) return run_tile(format, R, P, tile);
-    SHAPE(1, 4) SHAPE(1, 3) SHAPE(1, 2) SHAPE(2, 2)
+#define SHAPE(R, P) if (R * P <= TILE_ROWS && rows == R && panels == P) return run_tile(format, R, P, tile);
+    SHAPE(1, 8) SHAPE(1, 7) SHAPE(1, 6) SHAPE(1, 5) SHAPE(1, 4) SHAPE(1, 3) SHAPE(1, 2)
+    SHAPE(2, 4) SHAPE(2, 3) SHAPE(2, 2) SHAPE(3, 4) SHAPE(3, 3) SHAPE(3, 2) SHAPE(4, 3) SHAPE(4, 2)
     SHAPE(1, 1) SHAPE(2, 1) SHAPE(3, 1) SHAPE(4, 1) SHAPE(5, 1) SHAPE(6, 1)
     SHAPE(7, 1) SHAPE(8, 1) SHAPE(9, 1) SHAPE(10, 1) SHAPE(11, 1) SHAPE(12, 1)
 }
@@ -112,7 +124,8 @@ static void sweep(Format format, int rows, int panels, Tile tile) {
     float expanded[DEPTH * PANEL] ALIGNED;
     int tiles = ceil_div(rows, TILE_ROWS);
     tile.ahead_step = ceil_div(input_bytes(format), tiles);
-    if (rows > EXPAND_ROWS && format != FLOAT32) {
+    int cheap = format == FLOAT32 || (TILE_ROWS == 12 && format != INT4);  // tall tiles spread the cost already
+    if (rows > EXPAND_ROWS && !cheap) {
         FOR_FORMAT(format, expand, tile, expanded)
         format = FLOAT32, tile.weights = (const char *)expanded;
     }
@@ -184,9 +197,10 @@ static Share share_of(const Matrix *matrix, int64_t rows) {
 
 void multiply(const Matrix *matrix, Rows x, int64_t rows, Rows out, Ending ending, const Matrix *following) {
     Share share = share_of(matrix, rows), next = share_of(following ? following : matrix, rows);
+    int widest = rows && panels_at_once(rows) > 1 ? panels_at_once(rows) : BLOCK_PANELS;
     for (int64_t at = share.from; at < share.to;) {
         int64_t block = at / share.panels, first = at % share.panels;
-        int64_t left = min(share.panels - first, share.to - at), panels = ceil_div(left, ceil_div(left, BLOCK_PANELS));
+        int64_t left = min(share.panels - first, share.to - at), panels = ceil_div(left, ceil_div(left, widest));
         int64_t row = rows * block / share.blocks, height = rows * (block + 1) / share.blocks - row;
         at += panels;
         Tile after = at < share.to ? weights_at(matrix, at % share.panels, 0)
