@@ -33,12 +33,14 @@ typedef struct {
     int64_t skip, shift;
 } Ahead;
 
+INLINE int64_t slot_bytes(const Attention *a) { return a->head_size * format_bits(a->format) / 8; }
+INLINE int64_t half_bytes(const Attention *a) { return a->kv_heads * a->slots * slot_bytes(a); }
+
+// The block of keys that holds a position.
 INLINE char *block_at(const Attention *a, int64_t page_size, int64_t head, const int32_t *pages, uint32_t position) {
     uint32_t page = position / (uint32_t)page_size, offset = position % (uint32_t)page_size / SLOTS * SLOTS;
-    return a->cache + (head * a->slots + pages[page] * page_size + offset) * a->head_size * format_bits(a->format) / 8;
+    return a->cache + (head * a->slots + pages[page] * page_size + offset) * slot_bytes(a);
 }
-
-INLINE int64_t half_bytes(const Attention *a) { return a->kv_heads * a->slots * a->head_size * format_bits(a->format) / 8; }
 
 INLINE void put(Format format, char *block, int64_t index, int64_t step, const float *from, int64_t count) {
     if (format == FLOAT32)
@@ -58,13 +60,18 @@ void remember(const Attention *a, const Batch *batch, int64_t token, const float
 }
 
 // Blocks that no query sees may be stale or missing, so the nearest one that is seen stands in for them.
-static Chunk find_chunk(const Attention *a, int64_t page_size, int64_t head, const Query *queries, int count, int64_t start) {
-    Chunk chunk = {max(queries[0].first - start, 0), min(queries[count - 1].stop - start, CHUNK), .to_values = half_bytes(a)};
-    for (int b = 0; b < BLOCKS; b++)
-        chunk.keys[b] = block_at(a, page_size, head, queries->pages, start + min(max(b * SLOTS, chunk.first), chunk.stop - 1));
+static Chunk find_chunk(const Attention *a, int64_t page_size, int64_t head, const Query *queries, int count,
+                        int64_t start) {
+    Chunk chunk = {.to_values = half_bytes(a)};
+    chunk.first = max(queries[0].first - start, 0), chunk.stop = min(queries[count - 1].stop - start, CHUNK);
+    for (int b = 0; b < BLOCKS; b++) {
+        int seen = min(max(b * SLOTS, chunk.first), chunk.stop - 1);
+        chunk.keys[b] = block_at(a, page_size, head, queries->pages, start + seen);
+    }
     return chunk;
 }
 
+// Each query's dot products with the chunk's keys.
 INLINE void score(Format format, int count, const Query *queries, const Chunk *chunk, const Ahead *ahead, int64_t size,
                   float scores[][CHUNK]) {
     const int bytes = format_bits(format) / 8;
@@ -125,10 +132,11 @@ INLINE void gather(Format format, int count, int vectors, const Query *queries, 
     vec sums[TILE_QUERIES][TILE_VECTORS], values[TILE_VECTORS];
     UNROLL for (int q = 0; q < count; q++)
         UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = load(queries[q].out + at + v * LANES);
-    for (unsigned slot = chunk->first; slot < (unsigned)chunk->stop; slot++) {  // only written slots: 0 times NaN is NaN
+    // Only slots that are seen: the others may hold NaN, which a weight of 0 would not remove.
+    for (unsigned slot = chunk->first; slot < (unsigned)chunk->stop; slot++) {
         int64_t offset = (slot % SLOTS * size + at) * bytes;
         const char *coming = ahead->chunk.keys[slot % BLOCKS] + chunk->to_values + ahead->skip;
-        coming += (slot / BLOCKS * size + at) * bytes >> ahead->shift;
+        coming += ((slot / BLOCKS * size + at) * bytes) >> ahead->shift;
         UNROLL for (int v = 0; v < vectors; v++) {
             if (v * LANES * bytes % CACHE_LINE == 0) prefetch(coming + v * LANES * bytes);
             values[v] = load_as(format, chunk->keys[slot / SLOTS] + chunk->to_values + offset + v * LANES * bytes);
@@ -169,6 +177,7 @@ static int can_join(const Query *query, const Query *other, int64_t start, uint3
     return 1;
 }
 
+// Takes some queries of one KV head through every chunk that they see.
 static void walk(const Attention *a, int64_t page_size, int64_t head, Query *queries, int count) {
     int64_t first = INT64_MAX, stop = 0;
     for (int q = 0; q < count; q++) first = min(first, queries[q].first), stop = max(stop, queries[q].stop);
@@ -184,7 +193,7 @@ static void walk(const Attention *a, int64_t page_size, int64_t head, Query *que
                 ahead.chunk = find_chunk(a, page_size, head, queries + to - 1, 1, start + CHUNK);
             for (int height; tiles; tiles--, from += height) {
                 height = (to - from) / tiles;
-                ahead.skip = tiles % (1 << ahead.shift) * SLOTS * a->head_size * format_bits(a->format) / 8 >> ahead.shift;
+                ahead.skip = tiles % (1 << ahead.shift) * SLOTS * slot_bytes(a) >> ahead.shift;
                 run(a, queries + from, height, start, &chunk, &ahead);
             }
         }
@@ -196,7 +205,8 @@ static void walk(const Attention *a, int64_t page_size, int64_t head, Query *que
 }
 
 // Queries `from` to `to - 1` of one KV head, numbered by token and then by head.
-static void run_task(const Attention *a, const Batch *batch, int64_t kv_head, int64_t from, int64_t to, Rows in, Rows out) {
+static void run_task(const Attention *a, const Batch *batch, int64_t kv_head, int64_t from, int64_t to, Rows in,
+                     Rows out) {
     Query queries[TASK_QUERIES];
     int64_t group = a->heads / a->kv_heads;
     int count = 0;

@@ -23,7 +23,7 @@ typedef struct {
     int64_t panel_scales;
     float *sums;
     int resume;         // add to `sums`, which holds the earlier inputs' share
-    const char *ahead;  // weights to fetch meanwhile, so that memory and arithmetic overlap
+    const char *ahead;  // weights that a one-panel tile fetches meanwhile, so that memory and arithmetic overlap
     int64_t ahead_step;
 } Tile;
 
@@ -85,6 +85,7 @@ INLINE void run_shape(Format format, int rows, int panels, const Tile *tile) {
     SHAPE(2, 4) SHAPE(2, 3) SHAPE(2, 2) SHAPE(3, 4) SHAPE(3, 3) SHAPE(3, 2) SHAPE(4, 3) SHAPE(4, 2)
     SHAPE(1, 1) SHAPE(2, 1) SHAPE(3, 1) SHAPE(4, 1) SHAPE(5, 1) SHAPE(6, 1)
     SHAPE(7, 1) SHAPE(8, 1) SHAPE(9, 1) SHAPE(10, 1) SHAPE(11, 1) SHAPE(12, 1)
+    __builtin_trap();  // `panels_at_once` asked for a shape that is not listed
 }
 
 #define FOR_FORMAT(format, function, ...)                       \
@@ -143,7 +144,9 @@ INLINE vec end(Ending ending, vec y, const float *out) {
     return ending == SET ? y : ending == ADD ? load(out) + y : ending == MULTIPLY ? load(out) * y : y * sigmoid(y);
 }
 
-static void finish(const Matrix *matrix, const float *sums, int rows, int64_t from, int64_t to, Rows out, Ending ending) {
+// Scales the sums of outputs `from` to `to - 1`, adds the bias and writes them out.
+static void finish(const Matrix *matrix, const float *sums, int rows, int64_t from, int64_t to, Rows out,
+                   Ending ending) {
     for (int row = 0; row < rows; row++) {
         for (int64_t output = from; output < to; output += LANES) {
             vec y = load(sums + row * SUMS_STRIDE + output - from);
@@ -231,5 +234,6 @@ INLINE void unpack_row(Format format, const Matrix *matrix, int64_t output, floa
 // The weights of some outputs, as plain rows.
 void baton_unpack(const Matrix *matrix, const int64_t *outputs, int64_t count, float *out, int threads) {
 #pragma omp parallel for num_threads(threads) if (count > 1)
-    for (int64_t i = 0; i < count; i++) FOR_FORMAT(matrix->format, unpack_row, matrix, outputs[i], out + i * matrix->inputs)
+    for (int64_t i = 0; i < count; i++)
+        FOR_FORMAT(matrix->format, unpack_row, matrix, outputs[i], out + i * matrix->inputs)
 }
