@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.api import chat, completions, status
+from gateway.api import chat, classify, completions, embeddings, rerank, status
 from gateway.api.http import Call, Services, json_reply
 from gateway.config import ServerSettings
 from gateway.errors import ApiError, unexpected
@@ -21,6 +21,10 @@ Handler = Callable[[Call], Awaitable[Response]]
 ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/v1/chat/completions", chat.chat_completions),
     ("POST", "/v1/completions", completions.completions),
+    ("POST", "/v1/embeddings", embeddings.embeddings),
+    ("POST", "/v1/rerank", rerank.rerank),
+    ("POST", "/v2/rerank", rerank.rerank),
+    ("POST", "/classify", classify.classify),
     ("GET", "/v1/models", status.list_models),
     ("GET", "/v1/models/{name:path}", status.get_model),
     ("GET", "/health", status.health),

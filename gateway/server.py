@@ -17,11 +17,21 @@ from gateway.fleet.health import Monitor
 from gateway.fleet.worker import Worker
 from gateway.metrics import Metrics
 from gateway.tasks import race
+from workers.protocol.settings import Task
 from workers.protocol.transport import http_server, is_loopback, listen, run_loop
 
 log = logging.getLogger("baton")
 
 Staff = Callable[[Monitor], Coroutine[Any, Any, None]]  # adds workers to the fleet, and runs until cancelled
+
+# A first request for each task.
+EXAMPLES: dict[Task, tuple[str, dict[str, Any]]] = {
+    "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "stream": True}),
+    "embed": ("/v1/embeddings", {"input": "Hello!"}),
+    "rerank": ("/v1/rerank", {"query": "Where is Paris?", "documents": ["Cats purr.", "Paris is in France."]}),
+    "classify": ("/classify", {"input": "What a fine day!"}),
+    "tag": ("/classify", {"input": "Ada Lovelace lived in London."}),
+}
 
 
 def run(settings: ServerSettings, staff: Staff) -> None:
@@ -53,9 +63,10 @@ async def _serve(settings: ServerSettings, listener: socket.socket, staff: Staff
 async def _announce(fleet: Fleet, url: str, settings: ServerSettings) -> None:
     while not fleet.ready:
         await fleet.changed()
-    body = {"model": fleet.names[0], "messages": [{"role": "user", "content": "Hello!"}], "stream": True}
+    path, example = EXAMPLES[fleet.model(fleet.names[0]).handshake.task]
+    body = {"model": fleet.names[0], **example}
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else ""
-    curl = f"curl -N {url}/v1/chat/completions{key} -d {shlex.quote(json.dumps(body))}"
+    curl = f"curl -N {url}{path}{key} -d {shlex.quote(json.dumps(body))}"
     print(f"\nBaton is ready at {url}/v1. Try:\n\n  {curl}\n", flush=True)
     while True:
         await fleet.changed()

@@ -1,6 +1,7 @@
 """A worker's HTTP routes. They answer while the model loads, so that the gateway can see it loading."""
 
 import asyncio
+import contextlib
 import os
 import secrets
 from dataclasses import dataclass
@@ -14,9 +15,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from workers.engine.encoder import EncoderEngine
 from workers.engine.loop import Engine
 from workers.protocol.encoding import EncodeError, encode
-from workers.protocol.messages import EncodeRequest, GenerateRequest, Handshake, Health
+from workers.protocol.messages import EncodeRequest, GenerateRequest, Handshake, Health, InferRequest
 from workers.protocol.settings import ModelSettings
 from workers.protocol.transport import EventStream, has_bearer, until_disconnect
 from workers.streams import Streams
@@ -26,7 +28,7 @@ from workers.streams import Streams
 class Service:
     """A loaded model."""
 
-    engine: Engine
+    engine: Engine | EncoderEngine
     handshake: Handshake
     tokenizer: Any
     tokenizer_json: str  # its TokenizerInfo
@@ -44,23 +46,30 @@ class WorkerApp:
             ("GET", "/tokenizer"): self._tokenizer,
             ("POST", "/encode"): self._encode,
             ("POST", "/generate"): self._generate,
+            ("POST", "/infer"): self._infer,
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
+        async def respond(body: bytes) -> None:
+            await (await self._answer(scope, body))(scope, receive, send)
+
+        with contextlib.suppress(ClientDisconnect):
             # Health is open, for container health checks.
             if self.secret and scope["path"] != "/health" and not has_bearer(scope, self.secret):
-                raise HTTPException(401, "Wrong worker secret. Give the gateway the same BATON_WORKER_SECRET.")
+                message = "Wrong worker secret. Give the gateway the same BATON_WORKER_SECRET."
+                await _json(orjson.dumps({"error": message}), 401)(scope, receive, send)
+            else:
+                await until_disconnect(receive, respond(await Request(scope, receive).body()))
+
+    async def _answer(self, scope: Scope, body: bytes) -> Response:
+        try:
             if (route := self._routes.get((scope["method"], scope["path"]))) is None:
                 raise HTTPException(404, "This is a Baton worker. Clients talk to the gateway.")
-            response = await route(await Request(scope, receive).body())
-        except ClientDisconnect:
-            return
+            return await route(body)
         except HTTPException as error:
-            response = _json(orjson.dumps({"error": error.detail}), error.status_code)
+            return _json(orjson.dumps({"error": error.detail}), error.status_code)
         except (ValidationError, EncodeError) as error:
-            response = _json(orjson.dumps({"error": str(error), "param": getattr(error, "param", None)}), 400)
-        await until_disconnect(receive, response(scope, receive, send))
+            return _json(orjson.dumps({"error": str(error), "param": getattr(error, "param", None)}), 400)
 
     @property
     def _ready(self) -> Service:
@@ -70,7 +79,9 @@ class WorkerApp:
 
     @cached_property
     def _streams(self) -> Streams:
-        return Streams(self._ready.engine)
+        if not isinstance(engine := self._ready.engine, Engine):
+            raise HTTPException(409, "This worker serves an encoder, which generates no text.")
+        return Streams(engine)
 
     async def _health(self, body: bytes) -> Response:
         names = [self.settings.served_name, *self.settings.aliases]
@@ -95,15 +106,33 @@ class WorkerApp:
         _check(request, self._ready.handshake)
         return EventStream(partial(self._streams.generate, request))
 
+    async def _infer(self, body: bytes) -> Response:
+        request = InferRequest.model_validate_json(body)
+        engine, handshake = self._ready.engine, self._ready.handshake
+        if not isinstance(engine, EncoderEngine) or handshake.encoder is None:
+            raise HTTPException(409, "This worker serves a model that generates text, not an encoder.")
+        for each in request.inputs:
+            _check_tokens(handshake, request.fingerprint, each.ids, len(each.ids))
+            if each.types and (
+                len(each.types) != len(each.ids) or set(each.types) - set(handshake.encoder.frame.types)
+            ):
+                raise HTTPException(400, "Each token needs one type, of those that the tokenizer gives.")
+        return _json((await asyncio.wrap_future(engine.submit(request))).model_dump_json())
+
 
 def _check(request: GenerateRequest, handshake: Handshake) -> None:
-    """The gateway has checked all this, but one id out of range would end every answer on a GPU."""
-    if request.fingerprint not in (None, handshake.fingerprint):
-        raise HTTPException(409, "This worker now serves another model.")
     ids = [*request.prompt, *request.generated, *request.stop_ids, *request.sampling.logit_bias]
+    length = len(request.prompt) + max(request.max_tokens, len(request.generated))
+    _check_tokens(handshake, request.fingerprint, ids, length)
+
+
+def _check_tokens(handshake: Handshake, fingerprint: str | None, ids: list[int], length: int) -> None:
+    """The gateway has checked all this, but one id out of range would end every answer on a GPU."""
+    if fingerprint not in (None, handshake.fingerprint):
+        raise HTTPException(409, "This worker now serves another model.")
     if min(ids) < 0 or max(ids) >= handshake.vocab_size:
         raise HTTPException(400, f"Token ids must be from 0 to {handshake.vocab_size - 1}.")
-    if len(request.prompt) + max(request.max_tokens, len(request.generated)) > handshake.max_context:
+    if length > handshake.max_context:
         raise HTTPException(400, f"This worker's maximum context length is {handshake.max_context} tokens.")
 
 

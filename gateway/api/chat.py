@@ -64,7 +64,7 @@ async def chat_completions(call: Call) -> Response:
     for index, message in enumerate(body.messages):
         if message.content is None and message.role != "assistant":
             raise ApiError(f"A {message.role} message needs `content`.", f"messages[{index}].content")
-    model = call.services.fleet.model(body.model)
+    model = call.services.fleet.model(body.model, ["generate"])
     refuse_hopeless(model, sum(len(message.content or "") for message in body.messages), "messages")
     effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
     messages = [message.for_template() for message in body.messages]

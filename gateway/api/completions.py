@@ -41,7 +41,7 @@ async def completions(call: Call) -> Response:
         raise ApiError("`suffix` is not supported. Write the model's own infill format in `prompt`.", "suffix")
     if body.best_of not in (None, body.n):
         raise ApiError("`best_of` is not supported. Use `n` with `logprobs`, and choose yourself.", "best_of")
-    model = call.services.fleet.model(body.model)
+    model = call.services.fleet.model(body.model, ["generate"])
     generation = await prepare(
         call,
         model,

@@ -2,7 +2,7 @@
 
 import asyncio
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +14,16 @@ from gateway.fleet.client import WorkerClient, WorkerLost
 from gateway.fleet.worker import Worker
 from gateway.text.tokenizer import Tokenizer
 from workers.protocol.messages import Handshake
+from workers.protocol.settings import Task
 
 MAX_ATTEMPTS = 3  # in a row without progress; uncapped, one poisonous request would kill every worker
+ROUTE_OF: dict[Task, str] = {
+    "generate": "/v1/chat/completions or /v1/completions",
+    "embed": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+    "classify": "/classify",
+    "tag": "/classify",
+}
 
 
 def gave_up() -> ApiError:
@@ -66,12 +74,13 @@ class Fleet:
     async def changed(self) -> None:
         await self._changed.wait()
 
-    def model(self, name: str | None) -> Model:
+    def model(self, name: str | None, tasks: Collection[Task] = tuple(ROUTE_OF)) -> Model:
+        """The model of that name, or with no name the only one that does one of the route's `tasks`."""
         served = list(dict.fromkeys(worker.names[0] for worker in self.workers if worker.names))
         if not served:
             raise ApiError("No worker has reported yet. See /status.", status=503, code="no_worker")
         if name is None and len(served) > 1:
-            raise ApiError(f"Set `model` to one of: {', '.join(self.names)}.", "model")
+            name = self._only_model(served, tasks)
         workers = [worker for worker in self.workers if (name or served[0]) in worker.names]
         if not workers:
             message = f"The model {name!r} is not served here. Choose from: {', '.join(self.names)}."
@@ -79,6 +88,9 @@ class Fleet:
         worker = min(workers, key=lambda each: (each.state != "ready", each.handshake is None, each.load))
         if (handshake := worker.handshake) is None:
             raise ApiError(f"{worker.names[0]} is still loading. See /status.", status=503, code="model_loading")
+        if handshake.task not in tasks:
+            message = f"The task of {worker.names[0]} is {handshake.task}. Its route is {ROUTE_OF[handshake.task]}."
+            raise ApiError(message, "model", code="wrong_route")
         context = min(each.handshake.max_context for each in workers if each.handshake)
         return Model(worker.names[0], handshake, self.tokenizers[handshake.fingerprint], context)
 
@@ -118,6 +130,16 @@ class Fleet:
                 async with self.lease(fingerprint, name, Affinity()) as client:
                     return await client.call(path, body)
         raise gave_up()
+
+    def _only_model(self, served: list[str], tasks: Collection[Task]) -> str:
+        known = {worker.names[0]: worker.handshake.task for worker in self.workers if worker.handshake}
+        fitting = [name for name in served if name not in known or known[name] in tasks]  # one still loading may fit
+        if not fitting:
+            routes = "; ".join(f"{name} is at {ROUTE_OF[task]}" for name, task in known.items())
+            raise ApiError(f"No model here serves this route: {routes}.", "model", code="wrong_route")
+        if len(fitting) > 1:
+            raise ApiError(f"Set `model` to one of: {', '.join(fitting)}.", "model")
+        return fitting[0]
 
     def _ready(self, fingerprint: str, name: str | None) -> list[Worker]:
         return [

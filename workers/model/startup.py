@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from workers.app import Service
 from workers.engine.cache import PAGE_SIZE
 from workers.engine.warmup import warm_up
-from workers.model.loading import load
+from workers.model.encoders.build import build_encoder
+from workers.model.loading import Loaded, load
 from workers.model.runners import build_engine
 from workers.protocol.errors import StartupError
 from workers.protocol.messages import Handshake
@@ -22,8 +23,10 @@ def start(launch: Launch) -> Service:
     if launch.cores:
         torch.set_num_threads(min(len(launch.cores), torch.get_num_threads()))
     tokenizer = load_tokenizer(launch)  # first, since its mistakes are quick to find
-    description = describe(tokenizer, settings)
     loaded = load(launch)
+    if loaded.task != "generate":
+        return _start_encoder(loaded, tokenizer, launch)
+    description = describe(tokenizer, settings)
     model = loaded.model
     vocab_size = model.config.get_text_config().vocab_size
     stop_ids = _stop_ids(model, tokenizer, settings, vocab_size)
@@ -46,6 +49,28 @@ def start(launch: Launch) -> Service:
         stop_ids=stop_ids,
         sampling=_sampling_defaults(model, settings),
         continues_prompt=not model.config.is_encoder_decoder,
+        deployment=loaded.deployment.model_copy(update=measured),
+    )
+    return Service(built.engine, handshake, tokenizer, tokenizer_json)
+
+
+def _start_encoder(loaded: Loaded, tokenizer: Any, launch: Launch) -> Service:
+    built = build_encoder(loaded, tokenizer, launch)
+    tokenizer_json = describe(tokenizer, launch.settings).model_dump_json()
+    identity = f"{loaded.identity} {loaded.task} {built.identity} {built.info.model_dump_json()} {tokenizer_json}"
+    measured = {
+        "runner": "encoder",
+        "runner_reason": built.description,
+        "warmup_tokens_per_second": built.tokens_per_second,
+    }
+    handshake = Handshake(
+        fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:16],
+        task=loaded.task,
+        encoder=built.info,
+        vocab_size=loaded.model.config.get_text_config().vocab_size,
+        max_context=built.max_context,
+        stop_ids=[],
+        sampling=SamplingDefaults(),
         deployment=loaded.deployment.model_copy(update=measured),
     )
     return Service(built.engine, handshake, tokenizer, tokenizer_json)

@@ -3,14 +3,76 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+import transformers
+from transformers.models.auto import modeling_auto as known
 
+from workers.model.encoders.recipe import read_recipe, saved_as
+from workers.protocol.errors import StartupError
 from workers.protocol.settings import ModelSettings, Task
+
+HEADS: dict[Task, str] = {
+    "rerank": "ForSequenceClassification",
+    "classify": "ForSequenceClassification",
+    "tag": "ForTokenClassification",
+}
+UNSERVED_HEADS = ("ForMaskedLM", "ForPreTraining", "ForQuestionAnswering", "ForMultipleChoice")
+T5_FAMILY = ("t5", "mt5", "umt5", "t5gemma")  # their encoders load without the decoder
 
 
 def detect_task(config: Any, folder: Path, settings: ModelSettings) -> Task:
-    return "generate"
+    """It reads no weights, so a model that can't do its task is refused at once."""
+    architecture = (config.architectures or [""])[0]
+    task = settings.task or _stated_task(config, architecture, folder, settings.model)
+    if problem := _obstacle(task, config, architecture):
+        raise StartupError(f"{settings.model} can't be served with --task {task}: {problem}.")
+    if task != "generate":
+        read_recipe(folder, task)
+    return task
 
 
 def auto_class(task: Task, config: Any) -> Any:
-    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    if task == "generate":
+        return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    if task == "embed":
+        return transformers.AutoModelForTextEncoding if config.model_type in T5_FAMILY else transformers.AutoModel
+    return getattr(transformers, f"AutoModel{HEADS[task]}")
+
+
+def _stated_task(config: Any, architecture: str, folder: Path, name: str) -> Task:
+    if kind := saved_as(folder):
+        if kind != "CrossEncoder":
+            return "embed"
+        if not architecture.endswith(HEADS["rerank"]):
+            return "rerank"  # to be refused, with the reason
+    if architecture.endswith(HEADS["tag"]):
+        return "tag"
+    if architecture.endswith(HEADS["classify"]):
+        return "rerank" if config.num_labels == 1 else "classify"
+    if architecture.endswith(UNSERVED_HEADS):
+        raise StartupError(
+            f"{name} is a {architecture}, and Baton has no route for that head. "
+            "Use a fine-tuned model, or add --task embed to serve the mean of its hidden states."
+        )
+    if _only_encodes(config) or architecture.endswith("EncoderModel"):
+        return "embed"
+    # A decoder that was saved without its head can still generate, if the head is its input embeddings.
+    headless = architecture == known.MODEL_MAPPING_NAMES.get(config.model_type) and not config.is_encoder_decoder
+    return "embed" if headless and not getattr(config, "tie_word_embeddings", False) else "generate"
+
+
+def _only_encodes(config: Any) -> bool:
+    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    return config.model_type in known.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes
+
+
+def _obstacle(task: Task, config: Any, architecture: str) -> str | None:
+    if task == "generate" and _only_encodes(config):
+        return "it is an encoder, which writes no text. Leave out --task"
+    if task == "embed" and config.is_encoder_decoder and config.model_type not in T5_FAMILY:
+        return f"the only encoder-decoders that embed are {', '.join(T5_FAMILY)}. Choose another model"
+    if task in HEADS and architecture and not architecture.endswith(HEADS[task]):
+        # transformers would make up a random head, and its answers would look real.
+        return f"it is a {architecture}, and has no trained head for that. Choose a ...{HEADS[task]} model"
+    if task == "rerank" and config.num_labels > 2:
+        return f"it has {config.num_labels} labels, and a reranker has one or two. Use --task classify"
+    return None

@@ -1,6 +1,7 @@
 """The messages between the gateway and a worker."""
 
-from typing import Annotated, Any, Literal, TypedDict
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, TypedDict
 
 from pydantic import BaseModel, Field
 
@@ -10,6 +11,7 @@ from workers.protocol.settings import (
     Probability,
     RepetitionPenalty,
     SamplingDefaults,
+    Task,
     Temperature,
     TopK,
 )
@@ -18,6 +20,7 @@ VERSION = 1  # raise it when an older gateway or worker would misread a message
 
 State = Literal["loading", "ready", "draining", "down"]
 Finish = Literal["stop", "length"]
+Activation = Literal["softmax", "sigmoid", "none"]
 Logprob = tuple[float, list[tuple[int, float]]]  # a token's log-probability, and the likeliest ids with theirs
 
 
@@ -73,6 +76,58 @@ def merge(event: Event, later: Event) -> None:
         event["logprobs"] = logprobs
 
 
+class Input(BaseModel):
+    """One input of an encoder, special tokens included."""
+
+    ids: list[int] = Field(min_length=1)
+    types: list[int] = []  # token_type_ids; empty if the model takes none
+
+
+class InferRequest(BaseModel):
+    """POST /infer, for an encoder. Hanging up drops the inputs that have not run."""
+
+    inputs: list[Input] = Field(min_length=1)
+    dimensions: int | None = Field(default=None, ge=1)  # shorten each embedding to this many
+    fingerprint: str | None = None
+
+
+class InferReply(BaseModel):
+    """An output is little-endian float32 in base64: a vector, logits, or each token's label and its probability."""
+
+    outputs: list[str] = []
+    queue_seconds: float = 0
+    error: str | None = None
+    failed: int = 0  # the input that the error is about
+
+
+class Frame(BaseModel):
+    """The special tokens around an encoder's text or pair, with a slot for each text: [CLS] FIRST [SEP]."""
+
+    FIRST: ClassVar[int] = -1
+    SECOND: ClassVar[int] = -2
+
+    ids: list[int]
+    types: list[int] = []
+
+    @property
+    def size(self) -> int:
+        """How many tokens it adds."""
+        return sum(index >= 0 for index in self.ids)
+
+    def fill(self, first: Sequence[int], second: Sequence[int] = ()) -> Input:
+        parts = [{self.FIRST: first, self.SECOND: second}.get(index, [index]) for index in self.ids]
+        types = [kind for kind, part in zip(self.types, parts, strict=False) for _ in part]
+        return Input(ids=[index for part in parts for index in part], types=types)
+
+
+class EncoderInfo(BaseModel):
+    frame: Frame
+    prompt: str  # goes before every text, or a reranker's query
+    width: int  # an embedding's dimensions, or the number of labels
+    labels: list[str]
+    activation: Activation  # what turns a classifier's logits into scores
+
+
 class Stats(BaseModel):
     running: int = 0
     waiting: int = 0
@@ -100,6 +155,8 @@ class Handshake(BaseModel):
     """GET /handshake. Workers with the same fingerprint can continue each other's answers."""
 
     fingerprint: str
+    task: Task = "generate"
+    encoder: EncoderInfo | None = None  # for every other task
     vocab_size: int
     max_context: int
     stop_ids: list[int]

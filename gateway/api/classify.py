@@ -1,0 +1,94 @@
+"""POST /classify: labels for whole texts, or from a tagger the entities within them."""
+
+import asyncio
+import math
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+from starlette.responses import Response
+
+from gateway.api.encoders import MAX_INPUTS, EncoderOptions, ListReply, Reading, sigmoid
+from gateway.api.http import Call
+from gateway.errors import ApiError
+from gateway.inference import floats
+from gateway.text.entities import Entity, Tag, find_entities, windows
+from gateway.text.inputs import Tokens
+from workers.protocol.messages import EncoderInfo, Frame
+
+Json = dict[str, Any]
+
+
+class ClassifyRequest(EncoderOptions):
+    input: list[str] = Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)
+    aggregation_strategy: Literal["first", "simple"] | None = None  # as in transformers' pipeline
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _as_batch(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+async def classify(call: Call) -> Response:
+    body = call.parse(ClassifyRequest)
+    reading = Reading(call, body, "input", "classify", "tag")
+    if reading.model.handshake.task == "tag":
+        data = await _tag(reading, body)
+    elif body.aggregation_strategy:
+        raise ApiError("This model labels whole texts. Leave out `aggregation_strategy`.", "aggregation_strategy")
+    else:
+        await reading.add_texts(body.input)
+        outputs = await reading.run()
+        data = ({"index": index, "labels": _labels(reading.info, output)} for index, output in enumerate(outputs))
+    head = {"id": f"classify-{call.id}", "object": "list", "model": reading.model.name, "usage": reading.usage}
+    return ListReply(head, data)
+
+
+def _labels(info: EncoderInfo, output: bytes) -> list[Json]:
+    scores = list(logits := floats(output))
+    if info.activation == "sigmoid":
+        scores = [sigmoid(logit) for logit in logits]
+    elif info.activation == "softmax":
+        top = max(logits)
+        total = sum(math.exp(logit - top) for logit in logits)
+        scores = [math.exp(logit - top) / total for logit in logits]
+    ranked = sorted(zip(info.labels, scores, strict=True), key=lambda pair: -pair[1])
+    return [{"label": label, "score": score} for label, score in ranked]
+
+
+async def _tag(reading: Reading, body: ClassifyRequest) -> Iterator[Json]:
+    info = reading.info
+    texts: list[tuple[Tokens, list[range]]] = []
+    async for tokens in reading.tokenize(body.input):
+        if body.aggregation_strategy == "simple":  # each token stands as a word, unless it shares a character
+            tokens.continues = bytearray(
+                start < end for start, end in zip(tokens.starts, [0, *tokens.ends], strict=False)
+            )
+        own = windows(len(tokens.ids), reading.limit - info.frame.size)[: 1 if reading.truncate else None]
+        for window in own:
+            reading.add(len(texts), tokens.ids[window.start : window.stop])
+        texts.append((tokens, own))
+    outputs = iter(await reading.run())
+
+    def gather() -> list[list[Entity]]:
+        return [
+            find_entities(text, tokens, ((window, _tags(info, next(outputs), len(window))) for window in own))
+            for text, (tokens, own) in zip(body.input, texts, strict=True)
+        ]
+
+    found = await asyncio.to_thread(gather)
+    return (
+        {"index": index, "entities": [_entity(body.input[index], entity) for entity in entities]}
+        for index, entities in enumerate(found)
+    )
+
+
+def _tags(info: EncoderInfo, output: bytes, count: int) -> list[Tag]:
+    """Those of the window's own tokens, without the special ones around them."""
+    numbers = floats(output)[2 * info.frame.ids.index(Frame.FIRST) :][: 2 * count]
+    return [(info.labels[int(label)], score) for label, score in zip(numbers[::2], numbers[1::2], strict=True)]
+
+
+def _entity(text: str, entity: Entity) -> Json:
+    start, end = entity.start, entity.end
+    return {"label": entity.label, "score": entity.score, "start": start, "end": end, "text": text[start:end]}

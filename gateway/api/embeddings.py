@@ -1,0 +1,68 @@
+"""POST /v1/embeddings"""
+
+import base64
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+from starlette.responses import Response
+
+from gateway.api.encoders import MAX_INPUTS, EncoderOptions, ListReply, Reading
+from gateway.api.http import Call
+from gateway.errors import ApiError
+from gateway.inference import floats
+from workers.protocol.messages import Frame
+
+AS_GIVEN = Frame(ids=[Frame.FIRST])  # token ids come with their own special tokens
+
+
+class EmbeddingRequest(EncoderOptions):
+    input: list[Any] = Field(min_length=1, max_length=MAX_INPUTS)  # all strings, or all lists of ids
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _as_batch(cls, value: Any) -> Any:
+        def is_ids(item: Any) -> bool:
+            return isinstance(item, list) and set(map(type, item)) <= {int}
+
+        batch = [value] if isinstance(value, str) or (value and is_ids(value)) else value
+        if not isinstance(batch, list) or not (set(map(type, batch)) <= {str} or all(map(is_ids, batch))):
+            raise ValueError("it must be a string, a list of strings, a list of token ids, or a list of such lists")
+        return batch
+
+
+async def embeddings(call: Call) -> Response:
+    body = call.parse(EmbeddingRequest)
+    reading = Reading(call, body, "input", "embed")
+    if body.dimensions and body.dimensions > reading.info.width:
+        raise ApiError(f"`dimensions` may be at most {reading.info.width} for this model.", "dimensions")
+    if not all(body.input):
+        raise ApiError(f"`input[{list(map(bool, body.input)).index(False)}]` is empty. Leave it out.", "input")
+    if isinstance(body.input[0], str):
+        await reading.add_texts(body.input)
+    else:
+        _add_ids(reading, body.input)
+    outputs = await reading.run(body.dimensions)
+
+    def item(index: int, output: bytes) -> dict[str, Any]:
+        vector = base64.b64encode(output).decode() if body.encoding_format == "base64" else floats(output)
+        return {"object": "embedding", "index": index, "embedding": vector}
+
+    head = {"object": "list", "model": reading.model.name, "usage": reading.usage}
+    return ListReply(head, (item(*each) for each in enumerate(outputs)))
+
+
+def _add_ids(reading: Reading, batch: list[list[int]]) -> None:
+    size = reading.model.handshake.vocab_size
+    frame = reading.info.frame.ids
+    closing = frame[frame.index(Frame.FIRST) + 1 :]
+    keeps_closing = Frame(ids=[Frame.FIRST, *closing])  # truncation must spare a [SEP], or the EOS that is pooled
+    for index, ids in enumerate(batch):
+        if min(ids) < 0 or max(ids) >= size:
+            raise ApiError(f"`input[{index}]` has a token id outside this model's, which are 0 to {size - 1}.", "input")
+        if closing and ids[-len(closing) :] == closing:
+            del ids[-len(closing) :]
+            reading.add(index, ids, frame=keeps_closing)
+        else:
+            reading.add(index, ids, frame=AS_GIVEN)

@@ -1,0 +1,72 @@
+"""POST /v1/rerank and /v2/rerank, in Cohere's form."""
+
+from typing import Any
+
+from pydantic import Field, field_validator
+from starlette.responses import Response
+
+from gateway.api.encoders import MAX_INPUTS, EncoderOptions, Reading, sigmoid
+from gateway.api.http import Call, json_reply
+from gateway.inference import floats
+
+
+class RerankRequest(EncoderOptions):
+    query: str = Field(min_length=1)
+    documents: list[str] = Field(min_length=1, max_length=MAX_INPUTS)
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool = False
+    max_tokens_per_doc: int | None = Field(None, ge=1)
+    raw_scores: bool = False  # logits, as in Text Embeddings Inference
+    priority: Any = None  # accepted, with no effect
+
+    # Refused, unless they ask for nothing.
+    rank_fields: Any = None
+    max_chunks_per_doc: Any = None
+    relevant_spans: Any = None
+
+    @field_validator("documents", mode="before")
+    @classmethod
+    def _as_texts(cls, value: Any) -> Any:
+        if not isinstance(value, list) or len(value) > MAX_INPUTS:
+            return value
+        texts = [each.get("text") if isinstance(each, dict) else each for each in value]
+        for index, text in enumerate(texts):
+            if not isinstance(text, str):
+                raise ValueError(f'item {index} must be a string, or look like {{"text": "..."}}')
+        return texts
+
+    @field_validator("rank_fields", "max_chunks_per_doc", "relevant_spans")
+    @classmethod
+    def _unsupported(cls, value: Any) -> Any:
+        if value not in ([], ["text"]):
+            raise ValueError("Baton scores each document's text as one piece, and does not support this; leave it out")
+        return value
+
+
+async def rerank(call: Call) -> Response:
+    body = call.parse(RerankRequest)
+    reading = Reading(call, body, "documents", "rerank")
+    reading.truncate |= body.max_tokens_per_doc is not None
+    (query,) = [tokens async for tokens in reading.tokenize([body.query], reading.info.prompt)]
+    async for document in reading.tokenize(body.documents):
+        ids = document.ids[: body.max_tokens_per_doc]
+        reading.add(len(reading.rows), query.ids, ids, whole=query.whole and document.whole)
+    # Of two labels, the second means relevant. Its softmax is the sigmoid of the difference.
+    logits = [row[0] if len(row) == 1 else row[1] - row[0] for row in map(floats, await reading.run())]
+
+    def result(index: int) -> dict[str, Any]:
+        document = {"document": {"text": body.documents[index]}} if body.return_documents else {}
+        score = logits[index] if body.raw_scores else sigmoid(logits[index])
+        return {"index": index, "relevance_score": score, **document}
+
+    results = [result(index) for index in sorted(range(len(logits)), key=lambda index: -logits[index])[: body.top_n]]
+    meta = {"tokens": {"input_tokens": reading.usage["prompt_tokens"]}}
+    return json_reply(
+        {
+            "id": f"rerank-{call.id}",
+            "model": reading.model.name,
+            "results": results,
+            "meta": meta,
+            "usage": reading.usage,
+        }
+    )
