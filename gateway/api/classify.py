@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from gateway.api.encoders import MAX_INPUTS, EncoderOptions, ListReply, Reading, sigmoid
+from gateway.api.encoders import MAX_INPUTS, EncoderOptions, ListReply, Reading, parse, sigmoid
 from gateway.api.http import Call
 from gateway.errors import ApiError
 from gateway.inference import floats
@@ -30,7 +30,7 @@ class ClassifyRequest(EncoderOptions):
 
 
 async def classify(call: Call) -> Response:
-    body = call.parse(ClassifyRequest)
+    body = parse(call, ClassifyRequest)
     reading = Reading(call, body, "input", "classify", "tag")
     if reading.model.handshake.task == "tag":
         data = await _tag(reading, body)
@@ -76,19 +76,10 @@ async def _tag(reading: Reading, body: ClassifyRequest) -> Iterator[Json]:
             for text, (tokens, own) in zip(body.input, texts, strict=True)
         ]
 
-    found = await asyncio.to_thread(gather)
-    return (
-        {"index": index, "entities": [_entity(body.input[index], entity) for entity in entities]}
-        for index, entities in enumerate(found)
-    )
+    return ({"index": index, "entities": entities} for index, entities in enumerate(await asyncio.to_thread(gather)))
 
 
 def _tags(info: EncoderInfo, output: bytes, count: int) -> list[Tag]:
     """Those of the window's own tokens, without the special ones around them."""
     numbers = floats(output)[2 * info.frame.ids.index(Frame.FIRST) :][: 2 * count]
     return [(info.labels[int(label)], score) for label, score in zip(numbers[::2], numbers[1::2], strict=True)]
-
-
-def _entity(text: str, entity: Entity) -> Json:
-    start, end = entity.start, entity.end
-    return {"label": entity.label, "score": entity.score, "start": start, "end": end, "text": text[start:end]}

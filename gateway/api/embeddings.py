@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from gateway.api.encoders import MAX_INPUTS, EncoderOptions, ListReply, Reading
+from gateway.api.encoders import MAX_INPUTS, EncoderOptions, ListReply, Reading, parse
 from gateway.api.http import Call
 from gateway.errors import ApiError
 from gateway.inference import floats
@@ -33,7 +33,7 @@ class EmbeddingRequest(EncoderOptions):
 
 
 async def embeddings(call: Call) -> Response:
-    body = call.parse(EmbeddingRequest)
+    body = parse(call, EmbeddingRequest)
     reading = Reading(call, body, "input", "embed")
     if body.dimensions and body.dimensions > reading.info.width:
         raise ApiError(f"`dimensions` may be at most {reading.info.width} for this model.", "dimensions")

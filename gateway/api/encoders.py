@@ -11,7 +11,7 @@ from pydantic import Field
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gateway.api.http import Body, Call
+from gateway.api.http import B, Body, Call
 from gateway.errors import ApiError, context_exceeded
 from gateway.inference import Row, infer
 from gateway.text.inputs import Tokens, compact, encode_locally, share, tokenize
@@ -21,8 +21,9 @@ from workers.protocol.settings import Task
 # For one request. They bound the gateway's memory.
 MAX_INPUTS = 2048
 MAX_TOKENS = 2**20
-MAX_TAGGED_TOKENS = 2**18  # each may become an entity
+MAX_TAGGED_TOKENS = 2**17  # each may become an entity
 MAX_NUMBERS = 2**22  # inputs times dimensions, or times labels
+MAX_COMMAS = 300_000  # so about that many token ids, each of which takes 60 bytes to parse
 
 CHUNK_BYTES = 2**16
 
@@ -32,6 +33,13 @@ class EncoderOptions(Body):
     truncate: bool = False
     truncate_prompt_tokens: int | None = Field(None, ge=-1)  # vLLM's: truncate to this many, or with -1 to the limit
     user: Any = None  # accepted, with no effect
+
+
+def parse(call: Call, kind: type[B]) -> B:
+    if call.content.count(b",") > MAX_COMMAS:
+        message = f"The body has more than {MAX_COMMAS} token ids or commas. Split the request."
+        raise ApiError(message, code="max_tokens_per_request")
+    return call.parse(kind)
 
 
 class Reading:

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from gateway.api.encoders import MAX_INPUTS, EncoderOptions, Reading, sigmoid
+from gateway.api.encoders import MAX_INPUTS, EncoderOptions, Reading, parse, sigmoid
 from gateway.api.http import Call, json_reply
 from gateway.inference import floats
 
@@ -44,7 +44,7 @@ class RerankRequest(EncoderOptions):
 
 
 async def rerank(call: Call) -> Response:
-    body = call.parse(RerankRequest)
+    body = parse(call, RerankRequest)
     reading = Reading(call, body, "documents", "rerank")
     reading.truncate |= body.max_tokens_per_doc is not None
     (query,) = [tokens async for tokens in reading.tokenize([body.query], reading.info.prompt)]

@@ -18,6 +18,7 @@ class Entity:
     score: float
     start: int
     end: int
+    text: str = ""
 
 
 def windows(length: int, size: int) -> list[range]:
@@ -36,7 +37,7 @@ def find_entities(text: str, tokens: Tokens, tagged: Iterable[tuple[range, list[
         if last and (not words or words[0].start > last[0].start):
             words = last + words  # one word fills the overlap, and an entity may run on past it
         found += _group(words)
-    return merge([trimmed for entity in found if (trimmed := _trim(text, entity))])
+    return [quoted for entity in merge(found) if (quoted := _quote(text, entity)).text]
 
 
 def merge(found: list[Entity]) -> list[Entity]:
@@ -83,8 +84,8 @@ def _has_prefix(label: str) -> bool:
     return label.startswith(("B-", "I-", "E-", "S-", "L-", "U-"))
 
 
-def _trim(text: str, entity: Entity) -> Entity | None:
-    """SentencePiece counts the space before a word as part of it."""
+def _quote(text: str, entity: Entity) -> Entity:
+    """Add its text, less the space that SentencePiece counts as part of the next word."""
     covered = text[entity.start : entity.end]
     start = entity.end - len(covered.lstrip())
-    return replace(entity, start=start, end=start + len(covered.strip())) if covered.strip() else None
+    return replace(entity, start=start, end=start + len(covered.strip()), text=covered.strip())

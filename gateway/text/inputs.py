@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-PIECE = 32768  # characters tokenised at once
+PIECE = 16384  # characters tokenised at once
 UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 
 # One thread bounds that memory. Requests take turns on it piece by piece, and the tokenizer spreads each over cores.

@@ -151,8 +151,10 @@ def test_a_tagger_loses_no_entity_in_5000_words(server):
     while len(text.split()) < 5000:
         text += f"On the next morning {choose(people)} flew to {choose(places)} for a meeting. {choose(fillers)} "
     (item,) = assert_tags_match(server, [text], stride=128)
-    planted = [match.span() for match in re.finditer("|".join(people + places), text)]
-    assert [(each["start"], each["end"]) for each in item["entities"]] == planted
+    # The model, in its pipeline too, splits one of these names and clips another. Each must still be found.
+    labels = {each["end"]: each["label"] for each in item["entities"]}
+    for match in re.finditer("|".join(people + places), text):
+        assert labels.get(match.end()) == ("PER" if match[0] in people else "LOC"), match
 
 
 def steps(server):
@@ -197,6 +199,7 @@ def test_a_large_request_lets_a_small_one_by_and_ends_when_its_client_leaves(ser
         ("/v1/embeddings", {"input": [[30522]]}, "0 to 30521"),
         ("/v1/embeddings", {"input": [5] * 257}, "has 257 tokens"),
         ("/v1/embeddings", {"input": "word " * 10**6}, "has at least"),
+        ("/v1/embeddings", {"input": [[5] * 200] * 2000}, "more than 300000 token ids"),
         ("/v1/embeddings", {"input": ["a"] * 2049}, "at most 2048"),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, "at most 384"),
         ("/v1/embeddings", {"input": "a", "dimensions": 0}, "`dimensions`"),
@@ -212,7 +215,7 @@ def test_a_large_request_lets_a_small_one_by_and_ends_when_its_client_leaves(ser
         ("/v1/rerank", {"query": "a", "documents": ["a"], "model": "tagger"}, "/classify"),
         ("/classify", {"input": "a"}, "one of: tagger, classifier."),
         ("/classify", {"input": [1], "model": "tagger"}, "`input[0]`"),
-        ("/classify", {"input": "a " * 300000, "model": "tagger"}, "at most 262144 tokens"),
+        ("/classify", {"input": "a " * 300000, "model": "tagger"}, "at most 131072 tokens"),
         ("/classify", {"input": LONG, "model": "classifier"}, "maximum context length is 64"),
         ("/classify", {"input": "a", "model": "classifier", "aggregation_strategy": "first"}, "whole texts"),
         ("/v1/completions", {"prompt": "a", "model": "embedder"}, "/v1/embeddings"),

@@ -98,6 +98,15 @@ def test_positions_that_start_past_the_pad_id(tmp_path, model_type):
         start_service(tmp_path, max_context=33)
 
 
+def test_many_inputs_come_back_in_order_and_too_many_are_refused(tmp_path, monkeypatch):
+    save_encoder(tmp_path)
+    texts = [f"{index} {'x' * (index % 7)}" for index in range(600)]  # three slices
+    service = assert_matches(tmp_path, texts)
+    for limit, said in (("MAX_NUMBERS", "may have 15. Split"), ("MAX_TOKENS", "at most 1000 tokens")):
+        monkeypatch.setattr(f"gateway.api.encoders.{limit}", 1000)
+        assert said in post(service, "/v1/embeddings", input=texts).json()["error"]["message"]
+
+
 def test_the_fingerprint_covers_the_pooling(tmp_path):
     folder = save_embedder(tmp_path, modules.Pooling(64))
     before = start_service(folder).handshake.fingerprint
