@@ -17,6 +17,7 @@ from gateway.fleet.health import Monitor
 from gateway.fleet.worker import Worker
 from gateway.metrics import Metrics
 from gateway.tasks import race
+from workers.protocol.heap import return_large_blocks
 from workers.protocol.settings import Task
 from workers.protocol.transport import http_server, is_loopback, listen, run_loop
 
@@ -35,6 +36,7 @@ EXAMPLES: dict[Task, tuple[str, dict[str, Any]]] = {
 
 
 def run(settings: ServerSettings, staff: Staff) -> None:
+    return_large_blocks()
     listener = listen(settings.host, settings.port)
     if not settings.api_key and not is_loopback(settings.host):
         log.warning("Anyone who can reach %s can use this server. Set --api-key.", settings.host)
