@@ -17,3 +17,7 @@ def configure_logging() -> None:
     log = logging.getLogger("baton")
     log.handlers, log.propagate = [handler], False
     log.setLevel(level.upper())
+    if level != "debug":
+        # transformers imports torchao wherever it is installed, and that complains of kernels that we never use.
+        logging.getLogger("torchao").addFilter(lambda record: "Failed to load" not in record.getMessage())
+        logging.getLogger("torch.utils._pytree").addFilter(lambda record: "Enum subclass" not in record.getMessage())
