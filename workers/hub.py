@@ -1,6 +1,7 @@
 """Finds a model's files, downloading them if need be. It imports no torch, so a wrong name fails fast."""
 
 import hashlib
+import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +9,12 @@ from pathlib import Path
 from huggingface_hub import HfApi, errors, snapshot_download
 
 from workers.protocol.errors import StartupError
+from workers.protocol.settings import ModelSettings
 
 log = logging.getLogger("baton")
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+CONFIG_FILES = ["config*.json", "*/config.json", "adapter_config.json", "modules.json", "*.py"]
 OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "coreml/*", "metal/*", "runs/*", "consolidated*"]
 
 
@@ -19,6 +22,12 @@ OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "coreml/*", "metal/*", "r
 class Source:
     folder: Path
     revision: str | None  # the commit, for a model from the hub
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the weights' files, or 0 if they are not here."""
+        files = list(self.folder.glob("*.safetensors")) or self.folder.glob("pytorch_model*.bin")
+        return sum(path.stat().st_size for path in files)
 
     @property
     def identity(self) -> str:
@@ -37,15 +46,49 @@ class Source:
         return digest.hexdigest()
 
 
-def fetch(name: str, revision: str | None = None, weights: bool = True) -> Source:
-    """A folder as it is, or a hub model's snapshot with one format of its weights."""
+@dataclass(frozen=True)
+class Files:
+    model: Source
+    adapter: Source | None
+    tokenizer: Source | None  # if it is not the model's own
+
+
+def fetch_all(settings: ModelSettings, weights: bool = True) -> Files:
+    """MODEL may itself be an adapter, which names its base. Without `weights`, only configs are downloaded."""
+    small = SMALL_FILES if weights else CONFIG_FILES
+    adapter = fetch(settings.adapter, None, weights, small) if settings.adapter else None
+    if adapter and not (adapter.folder / "adapter_config.json").is_file():
+        raise StartupError(f"--adapter {settings.adapter} is not a PEFT adapter: it has no adapter_config.json.")
+    model = fetch(settings.model, settings.revision, weights, small)
+    if not (model.folder / "config.json").is_file():
+        if adapter or not (model.folder / "adapter_config.json").is_file():
+            raise StartupError(f"{settings.model} has no config.json, so it is not a model that transformers can load.")
+        adapter, model = model, fetch(*_base(settings.model, model.folder), weights, small)
+    tokenizer = adapter if adapter and (adapter.folder / "tokenizer.json").is_file() else None
+    if settings.tokenizer:
+        tokenizer = fetch(settings.tokenizer, None, False, small)
+    return Files(model, adapter, tokenizer)
+
+
+def _base(name: str, folder: Path) -> tuple[str, str | None]:
+    try:
+        config = json.loads((folder / "adapter_config.json").read_bytes())
+    except ValueError as error:
+        raise StartupError(f"The adapter_config.json of {name} is not JSON: {error}") from None
+    if not config.get("base_model_name_or_path"):
+        raise StartupError(f"{name} is an adapter that names no base model. Serve the base, with --adapter {name}.")
+    return config["base_model_name_or_path"], config.get("revision")
+
+
+def fetch(name: str, revision: str | None = None, weights: bool = True, small: list[str] = SMALL_FILES) -> Source:
+    """A folder as it is, or a hub model's snapshot with its `small` files and one format of its weights."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         if revision:
             raise StartupError(f"{name} is a folder, which has no revisions. Leave out --revision.")
         return Source(folder.resolve(), None)
     try:
-        folder = _download(name, revision, weights)
+        folder = _download(name, revision, weights, small)
     except errors.HFValidationError:
         raise StartupError(f"{name!r} is neither a folder nor a model name like owner/model.") from None
     except errors.GatedRepoError:
@@ -64,7 +107,7 @@ def fetch(name: str, revision: str | None = None, weights: bool = True) -> Sourc
     return Source(folder, folder.name)
 
 
-def _download(name: str, revision: str | None, weights: bool) -> Path:
+def _download(name: str, revision: str | None, weights: bool, small: list[str]) -> Path:
     try:
         files = HfApi().list_repo_files(name, revision=revision)
     except errors.HFValidationError:
@@ -74,13 +117,13 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
             raise
         log.warning("Using the cached copy of %s, since the hub gave no answer (%s)", name, _first_line(error))
         return cached
-    return Path(snapshot_download(name, revision=revision, **_patterns(files, weights)))  # type: ignore[call-overload]
+    wanted = small + _weight_patterns(files) if weights else small
+    return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=OTHER_FORMATS))
 
 
-def _patterns(files: list[str], weights: bool) -> dict[str, list[str]]:
+def _weight_patterns(files: list[str]) -> list[str]:
     has_safetensors = any(file.endswith(".safetensors") and "/" not in file for file in files)
-    large = ["*.safetensors"] if has_safetensors else ["pytorch_model*.bin", "adapter_model.bin"]
-    return {"allow_patterns": SMALL_FILES + large if weights else SMALL_FILES, "ignore_patterns": OTHER_FORMATS}
+    return ["*.safetensors"] if has_safetensors else ["*pytorch_model*.bin", "adapter_model.bin"]
 
 
 def _cached(name: str, revision: str | None, weights: bool) -> Path | None:

@@ -4,12 +4,15 @@ import gc
 import logging
 import os
 import socket
+import subprocess
 import sys
 import threading
 from typing import NoReturn
 
+import orjson
+
+from workers import remote_code
 from workers.app import Service, WorkerApp
-from workers.plan import plan
 from workers.protocol.errors import StartupError
 from workers.protocol.heap import trim_heap
 from workers.protocol.settings import Launch, ModelSettings
@@ -23,10 +26,11 @@ def run_alone(settings: ModelSettings, host: str, port: int, secret: str | None)
     if not secret and not is_loopback(host):
         raise StartupError(f"A worker on {host} needs a secret. Set BATON_WORKER_SECRET here and on the gateway.")
     listener = listen(host, port)
-    launch, *others = plan([settings], alone=True)
+    launch, *others = _plan_apart(settings)
     if others:
         labels = ", ".join(each.label for each in (launch, *others))
         raise StartupError(f"`baton worker` runs one worker, but --devices names several: {labels}. Choose one.")
+    os.environ.update(launch.environment)
     service = start(launch, listener, secret)
     for line in service.handshake.deployment.describe(
         settings.served_name, launch.label, service.handshake.max_context
@@ -34,6 +38,19 @@ def run_alone(settings: ModelSettings, host: str, port: int, secret: str | None)
         log.info("%s", line)
     log.info("Worker ready on port %d", listener.getsockname()[1])
     service.engine.run()
+
+
+def _plan_apart(settings: ModelSettings) -> list[Launch]:
+    """In a child, since a process that has counted the GPUs can no longer be kept from seeing them."""
+    command = [sys.executable, "-P", "-m", "workers", "plan"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        assert child.stdin is not None and child.stdout is not None
+        child.stdin.write(orjson.dumps({"models": [settings.model_dump(mode="json")]}) + b"\n")
+        child.stdin.flush()  # it stays open: the child ends when it closes
+        report = orjson.loads(child.stdout.readline() or b"{}")
+    if "launches" not in report:
+        raise StartupError(report.get("error", f"Planning ended with exit code {child.returncode}."))
+    return [Launch.model_validate(each) for each in report["launches"]]
 
 
 def start(launch: Launch, listener: socket.socket, secret: str | None) -> Service:
@@ -54,7 +71,8 @@ def start(launch: Launch, listener: socket.socket, secret: str | None) -> Servic
     except Exception as error:
         log.debug("Loading failed", exc_info=True)
         raise StartupError(
-            f"Could not load {launch.settings.model}: {type(error).__name__}: {error}\n"
+            remote_code.explain(error, launch.settings, launch.folder)
+            or f"Could not load {launch.settings.model}: {type(error).__name__}: {error}\n"
             "Set BATON_LOG_LEVEL=debug to see where."
         ) from error
     trim_heap()

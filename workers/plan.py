@@ -1,62 +1,194 @@
-"""Turns one model's settings into its workers. The supervisor runs this in a short-lived process."""
+"""Turns the models' settings into workers. The supervisor runs this in a short-lived process.
+
+It imports torch only if there may be a GPU, and transformers only if a model's exact size decides something.
+"""
 
 import os
-import sys
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any
 
 from workers import hub
+from workers.devices import budget, drivers, host, inventory, placement, visibility
+from workers.devices.inventory import Device
+from workers.devices.shape import weight_bytes
 from workers.protocol.errors import StartupError
 from workers.protocol.settings import Launch, ModelSettings
 
+if TYPE_CHECKING:
+    from workers.model.skeleton import Skeleton
 
-def plan(models: list[ModelSettings], alone: bool = False) -> list[Launch]:
+PROCESS_BYTES = 2**30  # what a worker takes of a device besides its model, roughly
+AMPLE = 4  # a GPU this many times the size of a model's files holds it in any type, with its KV
+
+
+def plan(models: list[ModelSettings], alone: bool = False, weights: bool = True) -> list[Launch]:
     """Devices are checked before anything is downloaded. Each revision is resolved here once, for all restarts.
 
     With `alone`, this very process will be the worker, so devices keep the numbers that it already knows.
+    Without `weights`, only configs are downloaded.
     """
-    groups = [_groups(settings) for settings in models]
-    launches = []
-    for settings, devices in zip(models, groups, strict=True):
-        source = hub.fetch(settings.model, settings.revision)
-        resolved = settings.model_copy(update={"revision": source.revision})
-        own = [_launch(resolved, source.folder, group, alone) for group in devices]
-        for launch in own if settings.tokenizer else []:
-            launch.tokenizer_folder = hub.fetch(settings.tokenizer or "", weights=False).folder
-        launches += own
-    _share_cpu([launch for launch in launches if "cpu" in launch.label])
+    machine = _Machine()
+    for settings in models:
+        _check_devices(settings, machine)
+    jobs = [_Job(settings, hub.fetch_all(settings, weights)) for settings in models]
+    workers = [_Worker(job, group) for job in jobs for group in _groups(job, machine)]
+    _share_memory(workers, machine)
+    launches = [_launch(worker, alone) for worker in workers]
+    _share_cores(launches)
     return launches
 
 
-def _groups(settings: ModelSettings) -> list[list[str]]:
-    if all(group == ["cpu"] for group in settings.device_groups):
+class _Machine:
+    """Asks about each device once, and only if it must."""
+
+    def __init__(self) -> None:
+        self.describe = cache(inventory.describe)
+
+    @cached_property
+    def gpus(self) -> list[str]:
+        return inventory.gpu_names()
+
+    @cached_property
+    def unusable(self) -> list[str]:
+        return drivers.unusable(drivers.find_cards(), inventory.backend(), bool(self.gpus))
+
+
+@dataclass
+class _Job:
+    settings: ModelSettings
+    files: hub.Files
+    warnings: list[str] = field(default_factory=list)
+
+    @cached_property
+    def skeleton(self) -> "Skeleton":
+        from workers.model.skeleton import Skeleton
+
+        return Skeleton(self.settings, self.files.model.folder)
+
+
+@dataclass
+class _Worker:
+    job: _Job
+    devices: list[str]
+    memory: dict[str, int] = field(default_factory=dict)
+
+
+def _check_devices(settings: ModelSettings, machine: _Machine) -> None:
+    own = [] if settings.devices == "auto" else [name for group in settings.device_groups for name in group]
+    limited = list(settings.max_memory) if isinstance(settings.max_memory, dict) else []
+    for flag, names in (("--devices", own), ("--device-map", settings.mapped_gpus), ("--max-memory", limited)):
+        for name in names:
+            if name != "cpu" and name not in machine.gpus:
+                choices = ", ".join([*machine.gpus, "cpu"])
+                message = f"There is no device {name}, which {flag} names. Choose from: {choices}."
+                raise StartupError(" ".join([message, *machine.unusable]))
+    for group in settings.device_groups if own else []:
+        if strays := [name for name in settings.mapped_gpus if name not in group]:
+            raise StartupError(
+                f"--device-map uses {strays[0]}, which the worker on {'+'.join(group)} doesn't have. "
+                "Leave out --devices, or join the map's GPUs with a plus."
+            )
+
+
+def _groups(job: _Job, machine: _Machine) -> list[list[str]]:
+    """One list of devices for each worker."""
+    settings = job.settings
+    if settings.devices != "auto":
         return settings.device_groups
-    import torch
+    gpus = [machine.describe(name) for name in machine.gpus]
+    usable = sorted((gpu for gpu in gpus if not gpu.problem), key=lambda gpu: -gpu.total)
+    names = [gpu.name for gpu in usable]
+    if isinstance(settings.device_map, dict):
+        groups = [settings.mapped_gpus or ([] if "" in settings.device_map else names[:1]) or ["cpu"]]
+    elif len(usable) < 2 or all(_is_ample(job, gpu) for gpu in usable):
+        groups = [[name] for name in names or ["cpu"]]
+    else:
+        groups = placement.group(names, lambda group: _fits(job, group, machine))
 
-    known = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if settings.devices == "auto":
-        return [[device] for device in known or ["cpu"]]
-    for group in settings.device_groups:
-        if len(group) > 1 or group[0] not in [*known, "cpu"]:
-            raise StartupError(f"There is no device {'+'.join(group)}. Choose from: {', '.join([*known, 'cpu'])}.")
-    return settings.device_groups
+    job.warnings += machine.unusable
+    for gpu in gpus:
+        if gpu.problem:
+            job.warnings.append(f"{gpu.name} is idle, since torch can't use it: {gpu.problem}. Run `baton doctor`.")
+        elif not any(gpu.name in group for group in groups):
+            why = "--device-map leaves it out" if isinstance(settings.device_map, dict) else "it has too little memory"
+            job.warnings.append(f"{gpu.name} is idle, since {why}.")
+    return groups
 
 
-def _launch(settings: ModelSettings, folder: Path, group: list[str], alone: bool) -> Launch:
-    (device,) = group
-    if device == "cpu" or alone:
-        return Launch(settings=settings.model_copy(update={"devices": device}), folder=folder, label=device)
-    index = int(device.partition(":")[2])
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    environment = {"CUDA_VISIBLE_DEVICES": visible.split(",")[index].strip() if visible else str(index)}
+def _is_ample(job: _Job, gpu: Device) -> bool:
+    settings, size = job.settings, job.files.model.weight_bytes
+    if not size or settings.max_context or settings.kv_memory:
+        return False
+    return budget.budget(gpu, settings) > AMPLE * (size + PROCESS_BYTES)
+
+
+def _fits(job: _Job, group: list[str], machine: _Machine) -> bool:
+    devices = [machine.describe(name) for name in group]
+    dtype, placed = job.skeleton.arrange(devices, machine.describe("cpu"))
+    return not placed.offloaded and placed.tokens >= job.skeleton.shape(dtype, devices[0].kind).tokens
+
+
+def _share_memory(workers: list[_Worker], machine: _Machine) -> None:
+    """Left to itself, the first worker to load would fill a device with KV."""
+    for name in {name for worker in workers for name in worker.devices}:
+        tenants = [worker for worker in workers if name in worker.devices]
+        if len(tenants) > 1:
+            device = Device(name, *host.memory()) if name == "cpu" else machine.describe(name)
+            claims = [_claim(worker, device, machine) for worker in tenants]
+            memory = budget.budget(device, ModelSettings())
+            for worker, part in zip(tenants, budget.share(memory, claims), strict=True):
+                worker.memory[name] = part
+
+
+def _claim(worker: _Worker, device: Device, machine: _Machine) -> budget.Claim:
+    settings, size = worker.job.settings, worker.job.files.model.weight_bytes
+    most = budget.stated_limit(settings, device.name, device.total)
+    if device.kind == "cpu" and size:  # the files' size will do: a CPU's KV cache is small unless asked for
+        widened = 2 if settings.dtype in ("auto", "float32") and not settings.quantize else 1
+        return budget.Claim(size * widened + PROCESS_BYTES + (settings.kv_memory or 0), most)
+    skeleton = worker.job.skeleton
+    dtype, placed = skeleton.arrange([machine.describe(name) for name in worker.devices], machine.describe("cpu"))
+    shape, use = skeleton.shape(dtype, device.kind), placed.uses[device.name]
+    need = use.weights + use.working + shape.tokens * use.token_bytes
+    if settings.kv_memory or skeleton.task != "generate":  # it has no use for more, beyond some slack
+        most = min(most or device.total, need + PROCESS_BYTES + weight_bytes(shape.parts) // 10)
+    return budget.Claim(need, most)
+
+
+def _launch(worker: _Worker, alone: bool) -> Launch:
+    settings, files, group = worker.job.settings, worker.job.files, worker.devices
+    local = {"cpu": "cpu", "disk": "disk"} | (
+        {name: name for name in group} if alone else visibility.local_names(group)
+    )
+    changes: dict[str, Any] = {"devices": "+".join(local[name] for name in group), "revision": files.model.revision}
+    if isinstance(settings.device_map, dict):
+        changes["device_map"] = {module: local[name] for module, name in settings.device_map.items()}
+    if isinstance(settings.max_memory, dict):
+        changes["max_memory"] = {local[name]: limit for name, limit in settings.max_memory.items() if name in local}
+    backend = "cpu" if "cpu" in group else inventory.backend()
     return Launch(
-        settings=settings.model_copy(update={"devices": "cuda:0"}), folder=folder, label=device, environment=environment
+        settings=settings.model_copy(update=changes),
+        folder=files.model.folder,
+        tokenizer_folder=files.tokenizer.folder if files.tokenizer else None,
+        adapter_folder=files.adapter.folder if files.adapter else None,
+        adapter_revision=files.adapter.revision if files.adapter else None,
+        label="+".join(group),
+        environment={} if alone else visibility.environment(group, backend, os.environ),
+        memory={local[name]: part for name, part in worker.memory.items()},
+        warnings=worker.job.warnings,
     )
 
 
-def _share_cpu(launches: list[Launch]) -> None:
+def _share_cores(launches: list[Launch]) -> None:
     """CPU workers split the cores, since two thread pools that spin on one core are slower than either."""
-    cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else list(range(os.cpu_count() or 1))
-    for index, launch in enumerate(launches if len(launches) > 1 else []):
-        start, stop = (len(cores) * edge // len(launches) for edge in (index, index + 1))
+    cores, quota = host.cores(), host.cpu_quota()
+    on_cpu = [launch for launch in launches if "cpu" in launch.label]
+    for index, launch in enumerate(on_cpu if len(on_cpu) > 1 else []):
+        start, stop = (len(cores) * edge // len(on_cpu) for edge in (index, index + 1))
         launch.cores = cores[start : max(stop, start + 1)]
-        launch.memory_share = 1 / len(launches)
+    for launch in launches if "OMP_NUM_THREADS" not in os.environ else []:
+        stages = max(1, launch.label.count("cpu"))  # each has a thread pool of its own
+        if stages > 1 or (quota and quota < len(cores)):
+            pools = stages * max(1, len(on_cpu))
+            launch.environment["OMP_NUM_THREADS"] = str(max(1, min(quota or len(cores), len(cores)) // pools))

@@ -96,6 +96,23 @@ def worker(config: Path | None, host: str, port: int, **flags: Any) -> None:
     run_alone(settings, host, port, os.environ.get("BATON_WORKER_SECRET"))
 
 
+@main.command()
+@model_argument
+@config_option
+@model_options
+def doctor(config: Path | None, **flags: Any) -> None:
+    """Show this machine's devices, and whether and where MODEL fits.
+
+    It takes the model flags of `baton serve`, downloads only the config, and exits with 1 if the model doesn't fit.
+    """
+    asked = config is not None or any(value is not None for value in flags.values())
+    models = load_config(config, flags).models if asked else []
+    from workers.doctor import examine
+
+    if not examine(models, click.echo):
+        sys.exit(1)
+
+
 def _worker_url(text: str) -> str:
     try:
         url = urlsplit(text if "://" in text else f"http://{text}")

@@ -1,21 +1,29 @@
-"""Loads the weights with an explicit device map, and verifies where they went."""
+"""Loads the weights where the placement says, and verifies that they went there."""
 
+import shutil
+import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-from accelerate import init_empty_weights
-from transformers import AutoConfig
+from accelerate.hooks import remove_hook_from_module
+from torch import nn
 
+from workers import remote_code
+from workers.devices import inventory
+from workers.devices.placement import Placement
+from workers.devices.report import offload_warning, shortage
 from workers.hub import Source
-from workers.model.tasks import auto_class, detect_task
+from workers.model import adapters, quantize
+from workers.model.skeleton import Skeleton, tensors_of
+from workers.model.stages import Pipeline
+from workers.model.verify import part_of, runs_on, torch_device, unquantized_warning, verify
 from workers.protocol.deployment import Deployment
 from workers.protocol.errors import StartupError
 from workers.protocol.settings import Launch, Task
-from workers.protocol.units import format_size
-
-WORKING_MEMORY = 600 * 2**20  # kept free for activations and the libraries themselves
 
 
 @dataclass(frozen=True)
@@ -29,48 +37,150 @@ class Loaded:
 
     @property
     def input_device(self) -> torch.device:
-        device: torch.device = self.model.get_input_embeddings().weight.device
-        return device
+        try:
+            return runs_on(self.model.get_input_embeddings())
+        except NotImplementedError:  # remote code needn't name its embeddings
+            return runs_on(self.model)
+
+
+def prepare(launch: Launch) -> tuple[Skeleton, str, Placement]:
+    """All that can be decided, and refused, from the config alone."""
+    settings = launch.settings
+    skeleton = Skeleton(settings, launch.folder)
+    devices = [inventory.describe(name) for name in settings.device_groups[0]]
+    for device in devices:
+        if device.problem:
+            raise StartupError(f"torch can't use {launch.labels[device.name]}: {device.problem}. Run `baton doctor`.")
+    dtype, placement = skeleton.arrange(devices, inventory.describe("cpu"), launch.memory)
+    kinds = {place.partition(":")[0] for place in placement.places.values()}
+    if settings.quantize:
+        quantize.check(settings.quantize, dtype, kinds)
+    if launch.adapter_folder:
+        adapters.check(kinds)
+    if not settings.device_map and len(set(placement.stages.values())) < len(devices):
+        raise StartupError(f"{settings.model} has too few layers to split over {launch.label}. Use fewer devices.")
+    return skeleton, dtype, placement
 
 
 def load(launch: Launch) -> Loaded:
     settings = launch.settings
-    source = Source(launch.folder, settings.revision)
-    trust = settings.trust_remote_code
-    device = torch.device(settings.devices)
-    automatic = torch.float32 if device.type == "cpu" else torch.bfloat16
-    dtype = automatic if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    try:
-        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=trust)
-        task = detect_task(config, source.folder, settings)
-        with init_empty_weights():
-            skeleton = auto_class(task, config).from_config(config, dtype=dtype, trust_remote_code=trust)
-        skeleton.tie_weights()
-    except (OSError, ValueError) as error:
-        raise StartupError(f"{settings.model} is not a model that transformers can load: {error}") from error
+    skeleton, dtype, placement = prepare(launch)
+    if placement.tokens < 0:
+        raise StartupError(shortage(settings.model, placement, launch.labels))
+    places = placement.places
+    first = torch_device(settings.device_groups[0][0])
+    if first.type in ("cuda", "xpu"):
+        torch.accelerator.set_device_index(first.index)
 
-    weight_bytes = skeleton.get_memory_footprint()
-    if device.type == "cpu":
-        free = int(psutil.virtual_memory().available * launch.memory_share)
-    else:
-        free = torch.cuda.mem_get_info(device)[0]
-    free = min(free, settings.max_memory or free)
-    if weight_bytes + WORKING_MEMORY >= free:
-        raise StartupError(
-            f"Not enough memory on {launch.label}: {settings.model} needs {format_size(weight_bytes)} for weights and "
-            f"{format_size(WORKING_MEMORY)} to work in, and {format_size(free)} is available. "
-            "Use a smaller model or --dtype, or raise --max-memory."
-        )
+    model = _read(launch, skeleton, dtype, placement)
+    if launch.adapter_folder:
+        model = adapters.merge(model, launch.adapter_folder, settings.adapter or settings.model)
+    for name, how in quantize.targets(model, settings.quantize).items() if settings.quantize else ():
+        quantize.quantize_layer(model, name, how, torch_device(places[part_of(name, places)]))
+    stages = 1
+    if "disk" not in places.values():
+        devices = {name: torch_device(place) for name, place in places.items()}
+        _settle(model, devices)
+        layers = {part.name for part in skeleton.shape(dtype, first.type).parts if part.layer}
+        stages = _connect(model, devices, layers, placement)
+    if first.type != "cpu":
+        torch.accelerator.empty_cache()
 
-    model = (
-        auto_class(task, config)
-        .from_pretrained(source.folder, trust_remote_code=trust, dtype=dtype, device_map={"": device})
-        .eval()
-    )
-    for name, parameter in model.named_parameters():
-        if parameter.device != device:
-            raise StartupError(f"{name} was loaded on {parameter.device} instead of {device}.")
+    shares = verify(model, placement, launch.labels)
+    measured = {share.device: share.weight_bytes for share in shares}
+    kv_room = {
+        torch_device(name): use.budget - use.working - measured.get(launch.labels.get(name, name), 0)
+        for name, use in placement.uses.items()
+    }
+    warnings = [*launch.warnings, *placement.warnings, *offload_warning(placement)]
+    if settings.quantize:
+        warnings += unquantized_warning(model)
+    device_map = {name: launch.labels.get(place, place) for name, place in places.items()}
     deployment = Deployment(
-        device_map={"": str(device)}, dtype=str(dtype).removeprefix("torch."), weight_bytes=weight_bytes
+        device_map=device_map if len(shares) > 1 else {"": shares[0].device},
+        dtype=dtype,
+        quantization=settings.quantize or (skeleton.ready_quantized or {}).get("quant_method"),
+        weight_bytes=sum(measured.values()),
+        placement=shares,
+        stages=stages,
+        warnings=warnings,
     )
-    return Loaded(model, task, source.identity, deployment, {device: free - weight_bytes - WORKING_MEMORY})
+    return Loaded(model, skeleton.task, _identity(launch), deployment, kv_room, stages)
+
+
+def _read(launch: Launch, skeleton: Skeleton, dtype: str, placement: Placement) -> Any:
+    settings = launch.settings
+    places = set(placement.places.values())
+    options: dict[str, Any] = {"device_map": placement.places}
+    if "disk" in places:
+        options["offload_folder"] = str(_offload_folder())
+    elif settings.quantize or ("cpu" in places and not skeleton.ready_quantized):
+        options["device_map"] = {"": "cpu"}  # mapped from the files, and then moved on a layer at a time
+    elif len(places) == 1:
+        options["device_map"] = {"": torch_device(*places)}
+    try:
+        model, info = skeleton.auto_class.from_pretrained(
+            launch.folder,
+            trust_remote_code=settings.trust_remote_code,
+            dtype=getattr(torch, dtype),
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are listed, to be refused below
+            **options,
+        )
+    except Exception as error:
+        fallback = f"Could not load the weights of {settings.model}: {type(error).__name__}: {error}"
+        raise StartupError(remote_code.explain(error, settings, launch.folder) or fallback) from error
+
+    if skeleton.ready_quantized and not hasattr(model, "hf_quantizer"):
+        method = skeleton.ready_quantized.get("quant_method")
+        raise StartupError(f"transformers can't read {method!r} quantisation. Use the original model with --quantize.")
+    unused = "pooler." if skeleton.task == "embed" else None  # embeddings are pooled from the hidden states
+    missing = [name for name in info["missing_keys"] if not (unused and unused in name)]
+    if absent := sorted([*missing, *(name for name, *_ in info["mismatched_keys"])]):
+        raise StartupError(
+            f"{settings.model} has no weights of the right shape for {len(absent)} of the tensors of a "
+            f"{type(model).__name__}, such as {absent[0]}, so they would be random. "
+            "Check that its files are complete and match its config, and that --task is what it was trained for."
+        )
+    if "disk" not in places and len(options["device_map"]) > 1:
+        remove_hook_from_module(model, recurse=True)  # a Pipeline takes their place
+    return model.eval()
+
+
+def _settle(model: nn.Module, devices: Mapping[str, torch.device]) -> None:
+    """Move what is not yet in place. A tied tensor gets one copy on each device that uses it."""
+    copies: dict[tuple[int, torch.device], torch.Tensor] = {}
+    for name, tensor in tensors_of(model).items():
+        device = devices[part_of(name, devices)]
+        if tensor.device != device and not tensor.is_meta:
+            if (id(tensor), device) not in copies:
+                moved = tensor.detach().to(device)
+                copies[id(tensor), device] = nn.Parameter(moved, False) if isinstance(tensor, nn.Parameter) else moved
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, copies[id(tensor), device])
+
+
+def _connect(model: nn.Module, devices: Mapping[str, torch.device], layers: set[str], placement: Placement) -> int:
+    """Returns the number of stages. An offloaded model has one, since its slow part would hold up the rest."""
+    # Only the position tells one CPU stage from another.
+    keys = {name: placement.stages.get(name, 0) if devices[name].type == "cpu" else devices[name] for name in layers}
+    numbers = {key: number for number, key in enumerate(set(keys.values()))}
+    if len(numbers) > 1 or len(set(devices.values())) > 1:
+        Pipeline(model, devices, {name: numbers[key] for name, key in keys.items()})
+    return 1 if placement.offloaded else max(1, len(numbers))
+
+
+def _offload_folder() -> Path:
+    """For weights that can't be read from the checkpoint as they are. Killed workers can't tidy up, so we do."""
+    for old in Path(tempfile.gettempdir()).glob("baton-offload-*-*"):
+        pid = old.name.split("-")[2]
+        if pid.isdigit() and not psutil.pid_exists(int(pid)):
+            shutil.rmtree(old, ignore_errors=True)
+    return Path(tempfile.mkdtemp(prefix=f"baton-offload-{psutil.Process().pid}-"))
+
+
+def _identity(launch: Launch) -> str:
+    words = [Source(launch.folder, launch.settings.revision).identity]
+    if launch.adapter_folder:
+        words.append(Source(launch.adapter_folder, launch.adapter_revision).identity)
+    return " ".join([*words, launch.settings.quantize or ""]).strip()

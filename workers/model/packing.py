@@ -25,6 +25,13 @@ def pack(model: nn.Module) -> None:
         return
     for parent in list(model.modules()):
         for name, child in parent.named_children():
-            if type(child) is nn.Linear and child.weight.is_cpu and child.weight.dtype == torch.float32:
+            if type(child) is nn.Linear and _is_plain(child):
                 setattr(parent, name, PackedLinear(child))
                 child.weight = nn.Parameter(child.weight.new_empty(0))
+
+
+def _is_plain(layer: nn.Linear) -> bool:
+    """An offloaded weight is on the meta device, a quantised one is a subclass, and a hook would be lost."""
+    weight = layer.weight
+    hooked = layer._forward_pre_hooks or layer._forward_hooks
+    return type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32 and not hooked

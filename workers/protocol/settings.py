@@ -1,12 +1,13 @@
 """How to run one model. Each field is also a flag, a `BATON_*` variable and a key in the config file."""
 
+import json
 import re
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
-from workers.protocol.units import parse_size
+from workers.protocol.units import parse_limit, parse_size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -48,6 +49,8 @@ class ModelSettings(Settings):
     """Other names that clients may use."""
     revision: str | None = None
     """A branch, tag or commit of the model."""
+    adapter: str | None = Field(default=None, min_length=1)
+    """A PEFT adapter's name or folder, merged into the model as it loads."""
     trust_remote_code: bool = False
     """Run the Python code in the model's repository."""
     task: Task | None = None
@@ -66,10 +69,14 @@ class ModelSettings(Settings):
     """paged is the fast one, and per-sequence runs any model; auto checks which fits."""
     devices: str = "auto"
     """A comma separates workers and a plus joins one worker's devices: auto, cuda:0,cuda:1, cuda:0+cuda:1, cpu,cpu."""
+    device_map: dict[str, str] | Literal["auto"] | None = None
+    """Where modules go, like model.layers.0=cpu,lm_head=disk or the same in JSON; auto offloads what doesn't fit."""
+    quantize: Literal["int8", "int4"] | None = None
+    """Quantise the weights as they load, to int8 or int4."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The type of weights and KV cache."""
-    max_memory: Size | None = None
-    """The most memory that a worker may use."""
+    """The type of weights and KV cache: float32, bfloat16, float16, or auto for the fastest that is safe here."""
+    max_memory: int | float | dict[str, int | float] | None = None
+    """The most that a worker may use of each device: 20GiB, 80%, or cuda:0=20GiB,cuda:1=80%."""
     kv_memory: Size | None = None
     """The size of each worker's KV cache, like 2GiB. Default: what fits, and on a CPU at most 4 GiB."""
     max_context: int | None = Field(default=None, ge=2)
@@ -92,14 +99,46 @@ class ModelSettings(Settings):
         """One list of devices for each worker."""
         return [group.split("+") for group in self.devices.split(",")]
 
+    @property
+    def mapped_gpus(self) -> list[str]:
+        """Those that the device map names."""
+        places = self.device_map.values() if isinstance(self.device_map, dict) else ()
+        return [place for place in dict.fromkeys(places) if place not in ("cpu", "disk")]
+
     @field_validator("devices", mode="before")
     @classmethod
     def _tidy_devices(cls, value: object) -> str:
         text = "".join((",".join(map(str, value)) if isinstance(value, list) else str(value)).lower().split())
-        for device in re.split("[,+]", text):
-            if text != "auto" and not _DEVICE.fullmatch(device):
-                raise ValueError(f"{device!r} is not a device; use auto alone, or cpu, cuda:N, xpu:N or mps")
-        return re.sub(r"(cuda|xpu)(?!:)", r"\1:0", text)
+        if text == "auto":
+            return text
+        groups = [[_device(name, "auto alone, or ") for name in group.split("+")] for group in text.split(",")]
+        for group in groups:
+            if len({name.partition(":")[0] for name in group}) > 1:
+                raise ValueError(f"{'+'.join(group)} joins unlike devices; to offload to the CPU use --device-map")
+            if "cpu" not in group and len(set(group)) < len(group):
+                raise ValueError(f"{'+'.join(group)} names a GPU twice")
+        return ",".join("+".join(group) for group in groups)
+
+    @field_validator("device_map", mode="before")
+    @classmethod
+    def _tidy_device_map(cls, value: object) -> object:
+        if value is None or value == "auto":
+            return value
+        table = _table(value)
+        places = {name: str(place).strip().lower() for name, place in ({"": value} if table is None else table).items()}
+        return {name: place if place == "disk" else _device(place, "disk, ") for name, place in places.items()} or None
+
+    @field_validator("max_memory", mode="before")
+    @classmethod
+    def _tidy_max_memory(cls, value: object) -> object:
+        if (table := _table(value)) is not None:
+            return {_device(name.lower()): parse_limit(limit) for name, limit in table.items()}
+        return None if value is None else parse_limit(value)
+
+    @field_validator("quantize", mode="before")
+    @classmethod
+    def _tidy_quantize(cls, value: object) -> object:
+        return value.strip().lower() if isinstance(value, str) else value
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -114,7 +153,41 @@ class Launch(BaseModel):
     settings: ModelSettings  # for this worker alone, with the revision resolved
     folder: Path  # the model's files, so that a restart needs no network
     tokenizer_folder: Path | None = None
+    adapter_folder: Path | None = None
+    adapter_revision: str | None = None
     label: str  # its devices as the user knows them; the worker itself counts from 0
     environment: dict[str, str] = {}
     cores: list[int] = []  # the CPU cores that it keeps to; empty means all
-    memory_share: float = 1  # of the machine's free RAM, when it has to share that with other workers
+    memory: dict[str, int] = {}  # its bytes of each device that it has to share with other workers
+    warnings: list[str] = []
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """The user's name for each of the worker's devices."""
+        return dict(zip(self.settings.devices.split("+"), self.label.split("+"), strict=True))
+
+
+def _device(name: str, others: str = "") -> str:
+    name = f"cuda:{name}" if name.isdigit() else name  # as in transformers' device maps
+    if not _DEVICE.fullmatch(name):
+        raise ValueError(f"{name!r} is not a device; use {others}cpu, cuda:N, xpu:N or mps")
+    return f"{name}:0" if name in ("cuda", "xpu") else name
+
+
+def _table(value: object) -> dict[str, object] | None:
+    """A table, from a config file, JSON or `a=b,c=d`. TOML nests the keys that have dots, which is undone here."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        try:
+            value = json.loads(value)
+        except ValueError as error:
+            raise ValueError(f"this is not JSON: {error}") from None
+    elif isinstance(value, str) and "=" in value:
+        pairs = [pair.rpartition("=") for pair in value.split(",") if pair.strip()]
+        return {key.strip(): each for key, _, each in pairs}
+    if not isinstance(value, dict):
+        return None
+    table: dict[str, object] = {}
+    for key, each in value.items():
+        inner = _table(each) if isinstance(each, dict) else None
+        table |= {str(key): each} if inner is None else {f"{key}.{name}": leaf for name, leaf in inner.items()}
+    return table

@@ -16,6 +16,19 @@ def parse_size(value: object) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
+def parse_limit(value: object) -> int | float:
+    """A size as bytes, or a share (`0.8` or `80%`) as a float."""
+    text = str(value).strip()
+    if match := re.fullmatch(r"(\d*\.?\d+)\s*(%?)", text):
+        share = float(match[1]) / (100 if match[2] else 1)
+        if 0 < share <= 1:
+            return share
+    try:
+        return parse_size(value)
+    except ValueError:
+        raise ValueError(f"{value!r} is not a size or a share; write one like 8GB, 8 GiB, 0.8 or 80%") from None
+
+
 def format_size(size: float) -> str:
     if size >= 2**30:
         return f"{size / 2**30:.1f} GiB"

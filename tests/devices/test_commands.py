@@ -1,0 +1,77 @@
+"""`baton doctor`, and what `baton serve` and `baton worker` show of a placement."""
+
+import re
+
+import pytest
+from click.testing import CliRunner
+
+from gateway.cli import main as cli
+from tests.support.devices import describe_machine, save_config
+from tests.support.models import greedy, random_prompt, save_tiny
+from tests.support.servers import Server
+from workers import main as worker
+from workers.devices.drivers import Card
+from workers.protocol.errors import StartupError
+from workers.protocol.settings import ModelSettings
+
+
+@pytest.fixture
+def doctor(monkeypatch):
+    monkeypatch.setattr(cli, "configure_logging", lambda: None)  # it would bind the log to the runner's stream
+    return lambda *args: CliRunner().invoke(cli.main, ["doctor", *map(str, args)], catch_exceptions=False)
+
+
+def test_doctor_describes_this_machine(doctor):
+    result = doctor()
+    assert result.exit_code == 0
+    assert re.search(r"torch: \d.* build\n.*driver.*cpu: .* free of .* cores", result.output, re.DOTALL)
+    assert "fits" not in result.output
+
+
+def test_doctor_spots_a_gpu_that_torch_cannot_use(doctor, monkeypatch):
+    describe_machine(monkeypatch, backend="cpu", cards=[Card("cuda", "570.1")])
+    output = doctor().output
+    assert "NVIDIA driver: 570.1" in output
+    assert "an NVIDIA GPU that torch can't use. This torch is a CPU build: install the CUDA one" in output
+
+
+def test_doctor_says_from_the_config_alone_what_fits_and_where(doctor, monkeypatch, tmp_path):
+    describe_machine(monkeypatch, 12, 12)
+    model = save_config(tmp_path, "8b")
+    result = doctor(model)
+    assert result.exit_code == 0
+    assert "fits on cuda:0+cuda:1, in bfloat16" in result.output
+    assert re.search(r"cuda:1: .* GiB of weights: model.layers.\d+-31, model.norm, lm_head", result.output)
+    assert re.search(r"room for [\d,]+ tokens", result.output)
+
+    config = tmp_path / "baton.toml"
+    config.write_text(f"[[models]]\nmodel = '{model}'\ndevices = 'cuda:1'\n")
+    result = doctor("--config", config)
+    assert result.exit_code == 1
+    assert "does not fit on cuda:1" in result.output
+    assert "OFFLOADED TO CPU" in doctor("--config", config, "--device-map", "auto").output
+
+
+def test_a_lone_worker_hides_the_gpus_before_it_loads(monkeypatch, tmp_path):
+    def start(launch, listener, secret):
+        listener.close()
+        raise StartupError(f"{launch.label} sees {worker.os.environ['CUDA_VISIBLE_DEVICES']}")
+
+    monkeypatch.setattr(worker, "start", start)
+    monkeypatch.setattr(worker.os, "environ", dict(worker.os.environ))
+    with pytest.raises(StartupError, match="cpu sees -1"):
+        worker.run_alone(ModelSettings(model=save_config(tmp_path, "1b"), devices="cpu"), "127.0.0.1", 0, None)
+
+
+def test_start_up_and_status_show_an_offload(tmp_path):
+    model, prompt = save_tiny(tmp_path), random_prompt(12)
+    with Server("serve", tmp_path, "--devices", "cpu", "--device-map", '{"model.layers.1": "disk"}') as server:
+        reply = server.post("/v1/completions", prompt=prompt, max_tokens=8, temperature=0, ignore_eos=True)
+        (status,) = server.workers
+        assert "WARNING: OFFLOADED TO DISK: model.layers.1." in server.log
+        assert re.search(r"cpu: .*in use after loading.*\n.*disk: model.layers.1", server.log)
+        assert "torchao" not in server.log and "Enum" not in server.log
+        expected = server.post("/v1/completions", prompt=greedy(model, prompt, 8), max_tokens=0, echo=True)
+    assert reply["choices"][0]["text"].strip() == expected["choices"][0]["text"].strip() != ""
+    assert status["device_map"]["model.layers.1"] == "disk"
+    assert [share["device"] for share in status["placement"]] == ["cpu", "disk"]

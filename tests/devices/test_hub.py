@@ -1,0 +1,47 @@
+"""What is downloaded, from a hub that is a folder."""
+
+import fnmatch
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.engines import request, run, start_service
+from tests.support.models import greedy, random_prompt, save_tiny
+from workers import hub
+from workers.plan import plan
+from workers.protocol.settings import ModelSettings
+
+COMMITS = {None: "a" * 40, "old": "b" * 40}
+
+
+@pytest.fixture
+def models(monkeypatch, tmp_path):
+    def files(name, revision):
+        return [path.name for path in (tmp_path / COMMITS[revision]).iterdir()]
+
+    def download(name, revision, allow_patterns, ignore_patterns):
+        snapshot = tmp_path / "snapshots" / COMMITS[revision]
+        snapshot.mkdir(parents=True, exist_ok=True)
+        for pattern in allow_patterns:
+            for file in fnmatch.filter(files(name, revision), pattern):
+                shutil.copy(tmp_path / COMMITS[revision] / file, snapshot)
+        return snapshot
+
+    monkeypatch.setattr(hub, "HfApi", lambda: SimpleNamespace(list_repo_files=files))
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    return {name: save_tiny(tmp_path / commit, seed=seed) for seed, (name, commit) in enumerate(COMMITS.items())}
+
+
+def test_a_revision_chooses_the_weights_and_the_fingerprint(models):
+    services = {revision: start_service("owner/tiny", revision=revision) for revision in models}
+    for revision, service in services.items():
+        (event,) = run(service.engine, request(random_prompt(9), 8))
+        assert event["ids"] == greedy(models[revision], random_prompt(9), 8)
+    assert services[None].handshake.fingerprint != services["old"].handshake.fingerprint
+
+
+def test_the_doctors_plan_downloads_only_the_config(models):
+    (launch,) = plan([ModelSettings(model="owner/tiny", revision="old", devices="cpu")], weights=False)
+    assert [path.name for path in launch.folder.iterdir()] == ["config.json"]
+    assert launch.settings.revision == COMMITS["old"]

@@ -1,0 +1,44 @@
+"""Hides from a worker every GPU but its own."""
+
+import re
+from collections.abc import Mapping
+
+# Not empty strings, which Windows takes for unset.
+NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "ONEAPI_DEVICE_SELECTOR": "*:cpu"}
+VARIABLES = (*NO_GPUS, "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+
+
+def local_names(group: list[str]) -> dict[str, str]:
+    """What each device is called in a worker that sees only these."""
+    numbered = sorted((name for name in group if ":" in name), key=_index)
+    return {name: name for name in group} | {name: f"{name.split(':')[0]}:{at}" for at, name in enumerate(numbered)}
+
+
+def environment(group: list[str], backend: str, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Ids are opaque (numbers, UUIDs, MIG slices), and are taken from within those that we inherited."""
+    indexes = sorted(_index(name) for name in group if ":" in name)
+    if not indexes:
+        return {} if "mps" in group else dict(NO_GPUS)
+
+    def own(ids: list[str]) -> str:
+        return ",".join(ids[index] if ids else str(index) for index in indexes)
+
+    if backend == "xpu":
+        # Intel's lists filter and don't reorder, and the selector counts within what the mask leaves.
+        selector = re.fullmatch(r"level_zero:([\d,]+)", inherited.get("ONEAPI_DEVICE_SELECTOR", ""))
+        if selector:
+            return {"ONEAPI_DEVICE_SELECTOR": "level_zero:" + own(sorted(_ids(selector[1]), key=int))}
+        return {"ZE_AFFINITY_MASK": own(sorted(_ids(inherited.get("ZE_AFFINITY_MASK", "")), key=float))}
+    visible = inherited.get("CUDA_VISIBLE_DEVICES", "")
+    if backend == "rocm":  # HIP reads either variable, and counts within ROCR_VISIBLE_DEVICES, which stays
+        ids = own(_ids(inherited.get("HIP_VISIBLE_DEVICES", visible)))
+        return {"HIP_VISIBLE_DEVICES": ids, "CUDA_VISIBLE_DEVICES": ids}
+    return {"CUDA_VISIBLE_DEVICES": own(_ids(visible))}
+
+
+def _index(name: str) -> int:
+    return int(name.partition(":")[2])
+
+
+def _ids(text: str) -> list[str]:
+    return [each.strip() for each in text.split(",") if each.strip()]

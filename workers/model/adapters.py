@@ -1,0 +1,38 @@
+"""Merges a PEFT adapter into a model's weights, after which it costs nothing."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from workers.protocol.errors import StartupError
+
+
+def check(kinds: set[str]) -> None:
+    if importlib.util.find_spec("peft") is None:
+        raise StartupError("An adapter needs peft. Install it with: pip install 'baton[adapters]'")
+    if "disk" in kinds:
+        raise StartupError("An adapter can't be merged into modules on disk. Merge it with peft first and serve that.")
+
+
+def merge(model: Any, folder: Path, name: str) -> Any:
+    from peft import PeftConfig, PeftModel
+
+    config = PeftConfig.from_pretrained(str(folder))
+    if config.is_prompt_learning or config.is_adaption_prompt:
+        raise StartupError(f"The adapter {name} adds a learnt prompt, which can't be merged. Use one such as LoRA.")
+    misfit = f"The adapter {name} does not fit this model (it was made for {config.base_model_name_or_path})"
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    try:
+        wrapped = PeftModel(model, config)
+        result = wrapped.load_adapter(str(folder), "default", torch_device="cpu")
+    except (ValueError, RuntimeError) as error:
+        raise StartupError(f"{misfit}: {' '.join(str(error).split())[:300]}") from error
+    if strays := [*result.missing_keys, *result.unexpected_keys]:  # peft would go on with part of the adapter
+        raise StartupError(f"{misfit}: {len(strays)} tensors don't match, such as {strays[0]}.")
+
+    adapted = model.get_input_embeddings() is not embeddings or model.get_output_embeddings() is not head
+    if adapted and head is not None and head.weight is embeddings.weight:
+        head.weight = nn.Parameter(head.weight.detach().clone())  # or merging into one would change the other
+    return wrapped.merge_and_unload().eval()

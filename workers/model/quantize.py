@@ -1,0 +1,99 @@
+"""`--quantize`: weight-only int8 and int4, through torchao."""
+
+import importlib.util
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from workers.protocol.errors import StartupError
+
+GROUP = 32  # int4 weights to a scale. torchao's usual 128 doesn't divide the width of many small models
+# Routers and classifiers are tiny and decide much; state-space layers multiply by their projections' weights directly.
+KEPT = re.compile(r"(^|\.)(gate|router|classifier|score|dt_proj|x_proj)(\.|$)")
+
+
+def check(method: str, dtype: str, kinds: set[str]) -> None:
+    """Refuse, before any weights are read, what can't work on these kinds of device."""
+    if importlib.util.find_spec("torchao") is None:
+        raise StartupError("--quantize needs torchao. Install it with: pip install 'baton[quantize]'")
+    if "disk" in kinds:
+        raise StartupError("--quantize can't be used with modules on disk. Leave out one of the two.")
+    if method == "int4" and "mps" in kinds:
+        raise StartupError("torchao has no int4 for Apple GPUs. Use --quantize int8.")
+    if method == "int4" and (("cuda" in kinds and dtype != "bfloat16") or ("xpu" in kinds and dtype == "float32")):
+        raise StartupError(f"int4 on this GPU needs bfloat16, not {dtype}. Use --dtype bfloat16 or --quantize int8.")
+
+
+def targets(model: Any, method: str) -> dict[str, str]:
+    """The layers to quantise, and how. The output head gets int8 either way, since int4 there costs perplexity."""
+    head = model.get_output_embeddings()
+    chosen = {}
+    for name, module in model.named_modules():
+        if type(module) in (nn.Linear, Conv1D) and not KEPT.search(name):
+            rows, columns = _matrix(module).shape
+            suits_int4 = module is not head and columns % GROUP == 0 and rows % 16 == 0
+            chosen[name] = method if suits_int4 else "int8"
+    return chosen
+
+
+def sizes(model: Any, method: str, kind: str, itemsize: int) -> dict[str, int]:
+    """The bytes that each quantised weight will take."""
+    result = {}
+    for name, how in targets(model, method).items():
+        rows, columns = _matrix(model.get_submodule(name)).shape
+        if how == "int4" and kind == "cuda":
+            columns = -(-columns // 1024) * 1024  # its kernel pads them
+        row = columns + itemsize if how == "int8" else columns // 2 + columns // GROUP * 2 * itemsize
+        result[f"{name}.weight"] = rows * row
+    return result
+
+
+def quantize_layer(model: nn.Module, name: str, how: str, device: torch.device) -> None:
+    """Replace one layer by a quantised one on `device`, which so never holds more than one at full size."""
+    from torchao.quantization import quantize_
+
+    old: Any = model.get_submodule(name)
+    weight = _matrix(old).detach().to(device).contiguous()
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer.weight, layer.bias = nn.Parameter(weight, requires_grad=False), old.bias
+    quantize_(layer, _config(how, device))
+    if not is_quantized(layer.weight):  # torchao skips, without a word, what it can't do
+        raise StartupError(f"torchao did not quantise {name} to {how}. Try the other --quantize, or leave it out.")
+    model.set_submodule(name, layer.eval())
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    return hasattr(tensor, "__tensor_flatten__") or not tensor.is_floating_point() or tensor.itemsize == 1
+
+
+def stored_bytes(tensor: Any) -> int:
+    """torchao's tensors report the size that they stand for, not the size that they have."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return sum(stored_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    return int(tensor.numel() * tensor.element_size())
+
+
+def _matrix(module: Any) -> Tensor:
+    """[outputs, inputs]. GPT-2's layers hold it transposed."""
+    weight: Tensor = module.weight
+    return weight.T if isinstance(module, Conv1D) else weight
+
+
+def _config(how: str, device: torch.device) -> Any:
+    from torchao.quantization import Int4WeightOnlyConfig, Int8WeightOnlyConfig
+
+    if how == "int8":
+        return Int8WeightOnlyConfig(set_inductor_config=False)
+    if device.type == "cpu":
+        from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
+
+        return PrototypeInt4WeightOnlyConfig(group_size=GROUP, set_inductor_config=False)
+    return Int4WeightOnlyConfig(
+        group_size=GROUP,
+        set_inductor_config=False,
+        int4_packing_format="plain_int32" if device.type == "xpu" else "tile_packed_to_4d",
+        int4_tile_packed_ntile=16 if torch.version.hip else 8,
+    )
