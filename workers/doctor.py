@@ -1,17 +1,16 @@
 """`baton doctor`: what this machine has, and where a model would go. It reads no weights."""
 
+import importlib.metadata
 import os
 import platform
 from collections.abc import Callable
 
 import torch
-import transformers
 
 from workers.devices import drivers, host, inventory, visibility
 from workers.devices.placement import UNLIMITED
 from workers.devices.report import offload_warning, shortage
 from workers.devices.shape import summarise, weight_bytes
-from workers.model.loading import prepare
 from workers.plan import plan
 from workers.protocol.settings import Launch, ModelSettings
 from workers.protocol.units import format_size
@@ -28,7 +27,8 @@ def examine(models: list[ModelSettings], say: Say) -> bool:
 def _machine(say: Say) -> None:
     backend, names, cards = inventory.backend(), inventory.gpu_names(), drivers.find_cards()
     version = torch.version.hip or torch.version.cuda or getattr(torch.version, "xpu", None)
-    say(f"System: {platform.platform()}, Python {platform.python_version()}, transformers {transformers.__version__}")
+    say(f"System: {platform.platform()}, Python {platform.python_version()}")
+    say(f"transformers: {importlib.metadata.version('transformers')}")
     say(f"torch: {torch.__version__}, a {backend.upper()}{f' {version}' if version else ''} build")
     for card in cards:
         say(f"{drivers.MAKERS[card.backend]} driver: {card.driver or 'not found'}")
@@ -53,6 +53,8 @@ def _machine(say: Say) -> None:
 
 
 def _worker(launch: Launch, say: Say) -> bool:
+    from workers.model.loading import prepare  # takes seconds
+
     settings = launch.settings
     skeleton, dtype, placement = prepare(launch)
     shape = skeleton.shape(dtype, launch.label.partition("+")[0].partition(":")[0])
@@ -69,7 +71,8 @@ def _worker(launch: Launch, say: Say) -> bool:
     if placement.tokens < 0:
         say(f"  {shortage(settings.model, placement, launch.labels)}")
     elif placement.tokens < UNLIMITED:
-        say(f"  KV cache: room for {placement.tokens:,} tokens")
+        taken = "; on a CPU, --kv-memory says how much of it to take" if "cpu" in launch.label else ""
+        say(f"  KV cache: room for {placement.tokens:,} tokens{taken}")
         if not fits:
             say(f"  It needs {needed:,}. Lower --max-context or --kv-memory, or raise --max-memory.")
     for warning in (*launch.warnings, *placement.warnings, *offload_warning(placement)):

@@ -14,7 +14,7 @@ from workers.protocol.settings import ModelSettings
 log = logging.getLogger("baton")
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
-CONFIG_FILES = ["config*.json", "*/config.json", "adapter_config.json", "modules.json", "*.py"]
+CONFIG_FILES = ["config*.json", "*/config.json", "adapter_config.json", "modules.json", "sentence_*.json", "*.py"]
 OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "coreml/*", "metal/*", "runs/*", "consolidated*"]
 
 
@@ -123,7 +123,8 @@ def _download(name: str, revision: str | None, weights: bool, small: list[str]) 
 
 def _weight_patterns(files: list[str]) -> list[str]:
     has_safetensors = any(file.endswith(".safetensors") and "/" not in file for file in files)
-    return ["*.safetensors"] if has_safetensors else ["*pytorch_model*.bin", "adapter_model.bin"]
+    own = ["*.safetensors"] if has_safetensors else ["pytorch_model*.bin", "adapter_model.bin"]
+    return [*own, "*_Dense/*"]  # an embedder's last layer, which may be in either format
 
 
 def _cached(name: str, revision: str | None, weights: bool) -> Path | None:

@@ -40,6 +40,15 @@ def run_alone(settings: ModelSettings, host: str, port: int, secret: str | None)
     service.engine.run()
 
 
+def _unreadable_weight(error: Exception, settings: ModelSettings) -> str | None:
+    """A quantised or offloaded layer can be called, but its weight can't be used in any other way."""
+    if settings.quantize and "unimplemented operator" in str(error):
+        return f"{settings.model} computes with a layer's weight directly, so it can't run with --quantize."
+    if settings.device_map and "device meta" in str(error):
+        return f"{settings.model} computes with a layer's weight directly, so --device-map can't put that on disk."
+    return None
+
+
 def _plan_apart(settings: ModelSettings) -> list[Launch]:
     """In a child, since a process that has counted the GPUs can no longer be kept from seeing them."""
     command = [sys.executable, "-P", "-m", "workers", "plan"]
@@ -71,7 +80,8 @@ def start(launch: Launch, listener: socket.socket, secret: str | None) -> Servic
     except Exception as error:
         log.debug("Loading failed", exc_info=True)
         raise StartupError(
-            remote_code.explain(error, launch.settings, launch.folder)
+            _unreadable_weight(error, launch.settings)
+            or remote_code.explain(error, launch.settings, launch.folder)
             or f"Could not load {launch.settings.model}: {type(error).__name__}: {error}\n"
             "Set BATON_LOG_LEVEL=debug to see where."
         ) from error

@@ -3,10 +3,11 @@
 import re
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 from gateway.cli import main as cli
-from tests.support.devices import describe_machine, save_config
+from tests.support.devices import describe_machine, load_model, save_config
 from tests.support.models import greedy, random_prompt, save_tiny
 from tests.support.servers import Server
 from workers import main as worker
@@ -61,6 +62,15 @@ def test_a_lone_worker_hides_the_gpus_before_it_loads(monkeypatch, tmp_path):
     monkeypatch.setattr(worker.os, "environ", dict(worker.os.environ))
     with pytest.raises(StartupError, match="cpu sees -1"):
         worker.run_alone(ModelSettings(model=save_config(tmp_path, "1b"), devices="cpu"), "127.0.0.1", 0, None)
+
+
+@pytest.mark.parametrize("setting", [{"quantize": "int4"}, {"device_map": "model.layers=disk"}])
+def test_a_model_that_reads_a_weight_directly_is_explained(tmp_path, setting):
+    save_tiny(tmp_path)
+    weight = load_model(tmp_path, **setting).model.model.layers[0].mlp.up_proj.weight
+    with pytest.raises(RuntimeError) as failure:
+        torch.ones(96) / weight.norm(dim=1)
+    assert "weight directly" in worker._unreadable_weight(failure.value, ModelSettings(**setting))
 
 
 def test_start_up_and_status_show_an_offload(tmp_path):

@@ -1,5 +1,8 @@
 """Quantised weights against torchao's own, and merged adapters against peft's unmerged ones."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
@@ -60,6 +63,13 @@ def test_int4_runs_in_the_engine_and_layers_that_it_does_not_suit_get_int8(tmp_p
     mlp = model.model.layers[0].mlp
     assert [type(layer.weight).__name__[:4] for layer in (mlp.up_proj, mlp.down_proj)] == ["Int4", "Int8"]
     assert answer(tmp_path, quantize="int4") == greedy(model, PROMPT, 15)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the process's memory map")
+def test_the_full_size_weights_are_let_go(tmp_path):
+    save_tiny(tmp_path)
+    loaded = load_model(tmp_path, quantize="int8")
+    assert loaded.model is not None and str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
 def test_weights_that_were_not_quantised_are_reported(tmp_path):

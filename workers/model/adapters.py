@@ -11,7 +11,7 @@ from workers.protocol.errors import StartupError
 
 def check(kinds: set[str]) -> None:
     if importlib.util.find_spec("peft") is None:
-        raise StartupError("An adapter needs peft. Install it with: pip install 'baton[adapters]'")
+        raise StartupError("An adapter needs peft. Install it with: pip install peft")
     if "disk" in kinds:
         raise StartupError("An adapter can't be merged into modules on disk. Merge it with peft first and serve that.")
 

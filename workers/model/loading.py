@@ -1,6 +1,7 @@
 """Loads the weights where the placement says, and verifies that they went there."""
 
 import shutil
+import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import psutil
 import torch
 from accelerate.hooks import remove_hook_from_module
 from torch import nn
+from transformers.utils.logging import disable_progress_bar
 
 from workers import remote_code
 from workers.devices import inventory
@@ -23,6 +25,7 @@ from workers.model.stages import Pipeline
 from workers.model.verify import part_of, runs_on, torch_device, unquantized_warning, verify
 from workers.protocol.deployment import Deployment
 from workers.protocol.errors import StartupError
+from workers.protocol.heap import trim_heap
 from workers.protocol.settings import Launch, Task
 
 
@@ -80,11 +83,14 @@ def load(launch: Launch) -> Loaded:
     stages = 1
     if "disk" not in places.values():
         devices = {name: torch_device(place) for name, place in places.items()}
-        _settle(model, devices)
+        # A tensor left on the CPU would keep the checkpoint mapped, and with it all that was quantised or moved.
+        _settle(model, devices, unmap=bool(settings.quantize or placement.offloaded))
         layers = {part.name for part in skeleton.shape(dtype, first.type).parts if part.layer}
         stages = _connect(model, devices, layers, placement)
     if first.type != "cpu":
         torch.accelerator.empty_cache()
+    if settings.quantize:
+        trim_heap()
 
     shares = verify(model, placement, launch.labels)
     measured = {share.device: share.weight_bytes for share in shares}
@@ -118,6 +124,8 @@ def _read(launch: Launch, skeleton: Skeleton, dtype: str, placement: Placement) 
         options["device_map"] = {"": "cpu"}  # mapped from the files, and then moved on a layer at a time
     elif len(places) == 1:
         options["device_map"] = {"": torch_device(*places)}
+    if not sys.stderr.isatty():
+        disable_progress_bar()
     try:
         model, info = skeleton.auto_class.from_pretrained(
             launch.folder,
@@ -147,14 +155,15 @@ def _read(launch: Launch, skeleton: Skeleton, dtype: str, placement: Placement) 
     return model.eval()
 
 
-def _settle(model: nn.Module, devices: Mapping[str, torch.device]) -> None:
+def _settle(model: nn.Module, devices: Mapping[str, torch.device], unmap: bool = False) -> None:
     """Move what is not yet in place. A tied tensor gets one copy on each device that uses it."""
     copies: dict[tuple[int, torch.device], torch.Tensor] = {}
     for name, tensor in tensors_of(model).items():
         device = devices[part_of(name, devices)]
-        if tensor.device != device and not tensor.is_meta:
+        mapped = unmap and tensor.is_cpu and type(tensor) in (nn.Parameter, torch.Tensor)
+        if mapped or (tensor.device != device and not tensor.is_meta):
             if (id(tensor), device) not in copies:
-                moved = tensor.detach().to(device)
+                moved = tensor.detach().to(device, copy=True)
                 copies[id(tensor), device] = nn.Parameter(moved, False) if isinstance(tensor, nn.Parameter) else moved
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, copies[id(tensor), device])

@@ -18,7 +18,7 @@ KEPT = re.compile(r"(^|\.)(gate|router|classifier|score|dt_proj|x_proj)(\.|$)")
 def check(method: str, dtype: str, kinds: set[str]) -> None:
     """Refuse, before any weights are read, what can't work on these kinds of device."""
     if importlib.util.find_spec("torchao") is None:
-        raise StartupError("--quantize needs torchao. Install it with: pip install 'baton[quantize]'")
+        raise StartupError("--quantize needs torchao. Install it with: pip install torchao")
     if "disk" in kinds:
         raise StartupError("--quantize can't be used with modules on disk. Leave out one of the two.")
     if method == "int4" and "mps" in kinds:

@@ -134,8 +134,9 @@ class Skeleton:
         stack = layers[-1].rpartition(".")[0]  # the decoder comes after any encoder or vision tower
         decoder = [name for name in layers if name.rpartition(".")[0] == stack]
         kv_heads = getattr(text, "num_key_value_heads", None) or (1 if getattr(text, "multi_query", False) else heads)
-        key = getattr(text, "qk_head_dim", None) or getattr(text, "head_dim", None) or text.hidden_size // heads
-        size = kv_heads * (key + (getattr(text, "v_head_dim", None) or key)) * itemsize
+        size = 2 * kv_heads * (getattr(text, "head_dim", None) or text.hidden_size // heads) * itemsize
+        if latent := getattr(text, "kv_lora_rank", None):
+            size = (latent + getattr(text, "qk_rope_head_dim", 0)) * itemsize
         kinds = dict(zip(decoder, getattr(text, "layer_types", None) or [], strict=False))
         return {name: size for name in decoder if not NO_KV.search(kinds.get(name, ""))}
 
