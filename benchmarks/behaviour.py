@@ -62,9 +62,7 @@ async def _pause(server: Running) -> None:
     prefill = reader.arrivals[0] - reader.sent
     longest = max(after - before for reply in replies for before, after in pairwise(reply.arrivals))
     tokens = reader.usage["prompt_tokens"]
-    print(
-        f"a prompt of {tokens} tokens took {prefill:.2f} s; the longest pause was {longest:.3f} s ({longest / prefill:.1%})"
-    )
+    print(f"a prompt of {tokens} tokens took {prefill:.2f} s; longest pause {longest:.3f} s ({longest / prefill:.1%})")
 
 
 def pause() -> None:

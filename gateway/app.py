@@ -37,7 +37,13 @@ OPEN_PATHS = {"/health", "/ready"}
 
 def create_app(settings: ServerSettings, services: Services) -> ASGIApp:
     routes = [Route(path, Endpoint(settings, services, method, handler)) for method, path, handler in ROUTES]
-    return Router(routes, default=Endpoint(settings, services, None, _not_found))
+    router = Router(routes, redirect_slashes=False, default=Endpoint(settings, services, None, _not_found))
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["path"] = scope["path"].rstrip("/") or "/"  # many clients don't follow a POST's redirect
+        await router(scope, receive, send)
+
+    return app
 
 
 async def _not_found(call: Call) -> Response:

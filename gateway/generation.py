@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from gateway.errors import ApiError
+from gateway.fleet.attempts import Attempts
 from gateway.fleet.client import WorkerLost
-from gateway.fleet.fleet import MAX_ATTEMPTS, Affinity, Fleet, Model, gave_up
+from gateway.fleet.fleet import Affinity, Fleet, Model
 from gateway.metrics import Metrics
 from gateway.text.answer import Answer, Delta
 from workers.protocol.messages import Event
@@ -120,18 +121,16 @@ class Generation:
                 raise ApiError(event["error"], status=500, code="generation_failed")
             return answer.finish is not None
 
-        attempts = 0
+        attempts = Attempts()
         while answer.finish is None:
             progress = len(answer.ids)
             try:
                 async with self._fleet.lease(fingerprint, name, self._affinity(answer)) as client:
                     await client.generate(answer.remainder(), take)
             except WorkerLost as error:
-                attempts = 0 if len(answer.ids) > progress else attempts + 1
-                if attempts >= MAX_ATTEMPTS:
-                    raise gave_up() from error
+                attempts.failed(error, made_progress=len(answer.ids) > progress)
                 self._metrics.failovers.labels(name).inc()
-                log.info("An answer lost its worker after %d tokens, and will go on: %s", len(answer.ids), error)
+                log.info("An answer lost its worker after %d tokens: %s", len(answer.ids), error)
 
     def _add(self, delta: Delta) -> None:
         if delta.finish:

@@ -1,5 +1,6 @@
 """The gateway process: its HTTP server, and the jobs that keep its fleet going."""
 
+import asyncio
 import json
 import logging
 import shlex
@@ -7,6 +8,8 @@ import signal
 import socket
 from collections.abc import Callable, Coroutine
 from typing import Any
+
+import uvicorn
 
 from gateway.api.http import Services
 from gateway.app import create_app
@@ -19,7 +22,7 @@ from gateway.metrics import Metrics
 from gateway.tasks import race
 from workers.protocol.heap import return_large_blocks
 from workers.protocol.settings import Task
-from workers.protocol.transport import http_server, is_loopback, listen, run_loop
+from workers.protocol.transport import GRACE_SECONDS, http_server, is_loopback, listen, run_loop
 
 log = logging.getLogger("baton")
 
@@ -59,7 +62,16 @@ async def _serve(settings: ServerSettings, listener: socket.socket, staff: Staff
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     log.info("Listening on %s", url)
-    await race(server.serve([listener]), staff(monitor), _announce(fleet, url, settings))
+    await race(server.serve([listener]), staff(monitor), _announce(fleet, url, settings), _wind_down(server, fleet))
+
+
+async def _wind_down(server: uvicorn.Server, fleet: Fleet) -> None:
+    """Fail what outlasts the grace time in OpenAI's form, before uvicorn cuts it off."""
+    while not server.should_exit:  # noqa: ASYNC110  uvicorn has only this flag
+        await asyncio.sleep(0.2)
+    await asyncio.sleep(GRACE_SECONDS)
+    fleet.close()
+    await asyncio.Event().wait()
 
 
 async def _announce(fleet: Fleet, url: str, settings: ServerSettings) -> None:
@@ -70,5 +82,4 @@ async def _announce(fleet: Fleet, url: str, settings: ServerSettings) -> None:
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else ""
     curl = f"curl -N {url}{path}{key} -d {shlex.quote(json.dumps(body))}"
     print(f"\nBaton is ready at {url}/v1. Try:\n\n  {curl}\n", flush=True)
-    while True:
-        await fleet.changed()
+    await asyncio.Event().wait()

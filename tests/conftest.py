@@ -1,6 +1,6 @@
 import os
 
-os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as in a worker; the tests share their cores with servers
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # as in a worker; the tests share their cores with servers
 
 import pytest
 from hypothesis import HealthCheck, settings

@@ -18,13 +18,15 @@ from workers.plan import plan
 from workers.protocol.errors import StartupError
 from workers.protocol.logs import configure_logging
 from workers.protocol.settings import Launch, ModelSettings
-from workers.protocol.transport import listen
+from workers.protocol.transport import GRACE_SECONDS, listen
 
 PR_SET_PDEATHSIG = 1
 
 
 def main(job: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole terminal; the supervisor decides
+    # systemd sends SIGTERM to the gateway and its workers together, and answers get the gateway's grace time.
+    signal.signal(signal.SIGTERM, lambda *_: threading.Timer(GRACE_SECONDS + 1, os._exit, [0]).start())
     reports = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # whatever a library prints must not pass for a report
 

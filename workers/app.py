@@ -69,7 +69,8 @@ class WorkerApp:
         except HTTPException as error:
             return _json(orjson.dumps({"error": error.detail}), error.status_code)
         except (ValidationError, EncodeError) as error:
-            return _json(orjson.dumps({"error": str(error), "param": getattr(error, "param", None)}), 400)
+            details = {name: getattr(error, name, None) for name in ("param", "code")}
+            return _json(orjson.dumps({"error": str(error), **details}), 400)
 
     @property
     def _ready(self) -> Service:

@@ -67,7 +67,7 @@ def start(launch: Launch, listener: socket.socket, secret: str | None) -> Servic
     if launch.cores and sys.platform == "linux":
         os.sched_setaffinity(0, launch.cores)  # before torch starts its threads, which inherit it
     # Idle OpenMP threads spin for milliseconds by default. On cores shared with anything, steps then take seconds.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     app = WorkerApp(launch.settings, secret)
     threading.Thread(target=run_loop, args=[http_server(app).serve([listener])], name="http", daemon=True).start()
 

@@ -96,9 +96,9 @@ def _pieces(tokenizer: Any) -> list[bytes]:
 
     tokens = tokenizer.convert_ids_to_tokens(list(range(max(tokenizer.get_vocab().values()) + 1)))
     added = tokenizer.added_tokens_decoder
-    byte_of = {char: byte for byte, char in bytes_to_unicode().items()}
     textual = not any(isinstance(token, bytes) for token in tokens)
-    byte_level = textual and after_a_word("Ġa") == b" a"
+    byte_of = _byte_alphabet(tokenizer, set(tokens)) if textual else {}
+    byte_level = bool(byte_of)
     byte_fallback = textual and "<0x41>" in tokens and after_a_word("<0x41>") == b"A"
 
     def piece(index: int, token: str | bytes | None) -> bytes:
@@ -113,3 +113,12 @@ def _pieces(tokenizer: Any) -> list[bytes]:
         return after_a_word(token)
 
     return [piece(index, token) for index, token in enumerate(tokens)]
+
+
+def _byte_alphabet(tokenizer: Any, tokens: set[Any]) -> dict[str, int]:
+    """The characters that stand for bytes in its tokens, GPT-2's way or ByT5's. Empty if tokens are plain text."""
+    for char_of in (bytes_to_unicode(), {byte: chr(byte) for byte in range(256)}):
+        spelt = [char_of[byte] for byte in "a é".encode()]
+        if tokens.issuperset(spelt) and tokenizer.convert_tokens_to_string(spelt) == "a é":
+            return {char: byte for byte, char in char_of.items()}
+    return {}

@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from gateway.api.http import Call
 from gateway.api.messages import Message
-from gateway.api.options import Options, prepare, refuse_hopeless
+from gateway.api.options import Options, prepare
 from gateway.api.replies import Json, envelope, plain_reply, streamed_reply
 from gateway.errors import ApiError
 from gateway.text.answer import Delta
@@ -64,17 +64,16 @@ async def chat_completions(call: Call) -> Response:
     for index, message in enumerate(body.messages):
         if message.content is None and message.role != "assistant":
             raise ApiError(f"A {message.role} message needs `content`.", f"messages[{index}].content")
-    model = call.services.fleet.model(body.model, ["generate"])
-    refuse_hopeless(model, sum(len(message.content or "") for message in body.messages), "messages")
+    model = await call.services.fleet.ready_model(body.model, ["generate"])
     effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
     messages = [message.for_template() for message in body.messages]
-    prompt = await model.tokenizer.encode_chat(messages, effort | body.chat_template_kwargs)
+    prompt = await model.tokenizer.encode_chat(messages, effort | body.chat_template_kwargs, model.max_context)
 
     body.max_tokens = body.max_completion_tokens or body.max_tokens
     if model.tokenizer.turn_end and not body.ignore_eos:
         body.stop = [*body.stop, model.tokenizer.turn_end]
     alternatives = body.top_logprobs if body.logprobs else None
-    generation = await prepare(call, model, body, [prompt], param="messages", logprobs=alternatives)
+    generation = prepare(call, model, body, [prompt], param="messages", logprobs=alternatives)
 
     def choice(delta: Delta, /, **content: Json) -> Json:
         logprobs = _logprobs(delta, model.tokenizer.vocabulary) if body.logprobs else None

@@ -31,7 +31,8 @@ class ClassifyRequest(EncoderOptions):
 
 async def classify(call: Call) -> Response:
     body = parse(call, ClassifyRequest)
-    reading = Reading(call, body, "input", "classify", "tag")
+    model = await call.services.fleet.ready_model(body.model, ["classify", "tag"])
+    reading = Reading(call, model, body, "input")
     if reading.model.handshake.task == "tag":
         data = await _tag(reading, body)
     elif body.aggregation_strategy:

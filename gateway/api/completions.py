@@ -6,11 +6,11 @@ from pydantic import Field, field_validator
 from starlette.responses import Response
 
 from gateway.api.http import Call
-from gateway.api.options import MAX_ANSWERS, Options, prepare, refuse_hopeless
+from gateway.api.options import MAX_ANSWERS, Options, prepare
 from gateway.api.replies import Json, envelope, plain_reply, streamed_reply
 from gateway.errors import ApiError
 from gateway.fleet.fleet import Model
-from gateway.text.answer import Delta, Token
+from gateway.text.answer import Delta, Echo, Token
 from gateway.text.decoding import Vocabulary
 
 DEFAULT_MAX_TOKENS = 16  # as at OpenAI
@@ -41,17 +41,20 @@ async def completions(call: Call) -> Response:
         raise ApiError("`suffix` is not supported. Write the model's own infill format in `prompt`.", "suffix")
     if body.best_of not in (None, body.n):
         raise ApiError("`best_of` is not supported. Use `n` with `logprobs`, and choose yourself.", "best_of")
-    model = call.services.fleet.model(body.model, ["generate"])
-    generation = await prepare(
+    model = await call.services.fleet.ready_model(body.model, ["generate"])
+    prompts = await _encode(model, body.prompt)
+    generation = prepare(
         call,
         model,
         body,
-        [await _encode(model, prompt) for prompt in body.prompt],
+        prompts,
         param="prompt",
         logprobs=body.logprobs,
         default_max_tokens=DEFAULT_MAX_TOKENS,
         continues_text=model.handshake.continues_prompt,
-        echo=body.echo,
+        echoes=[Echo.of(model.tokenizer, *pair) for pair in zip(body.prompt, prompts, strict=False)]
+        if body.echo
+        else None,
     )
 
     def choice(delta: Delta) -> Json:
@@ -64,11 +67,15 @@ async def completions(call: Call) -> Response:
     return await plain_reply(generation, head, choice)
 
 
-async def _encode(model: Model, prompt: str | list[int]) -> list[int]:
-    if isinstance(prompt, list):
-        return prompt
-    refuse_hopeless(model, len(prompt), "prompt")
-    return await model.tokenizer.encode_text(prompt)
+async def _encode(model: Model, prompts: list[str | list[int]]) -> list[list[int]]:
+    encoded = []
+    for prompt in prompts:
+        encoded.append(
+            prompt if isinstance(prompt, list) else await model.tokenizer.encode_text(prompt, model.max_context)
+        )
+        if len(encoded[-1]) > model.max_context:
+            break  # it will be refused, so the rest needn't be read
+    return encoded
 
 
 def _logprobs(tokens: list[Token], vocabulary: Vocabulary) -> Json:

@@ -13,10 +13,10 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.api.http import B, Body, Call
 from gateway.errors import ApiError, context_exceeded
+from gateway.fleet.fleet import Model
 from gateway.inference import Row, infer
 from gateway.text.inputs import Tokens, compact, encode_locally, share, tokenize
 from workers.protocol.messages import EncodeRequest, Frame
-from workers.protocol.settings import Task
 
 # For one request. They bound the gateway's memory.
 MAX_INPUTS = 2048
@@ -45,8 +45,8 @@ def parse(call: Call, kind: type[B]) -> B:
 class Reading:
     """One request's inputs, gathered and checked before any is run. `param` is the field that holds them."""
 
-    def __init__(self, call: Call, options: EncoderOptions, param: str, *tasks: Task) -> None:
-        self.model = call.services.fleet.model(options.model, tasks)
+    def __init__(self, call: Call, model: Model, options: EncoderOptions, param: str) -> None:
+        self.model = model
         assert self.model.handshake.encoder is not None
         self.info = self.model.handshake.encoder
         self.rows: list[Row] = []

@@ -10,7 +10,7 @@ from gateway.api.http import Body, Call
 from gateway.errors import ApiError, context_exceeded
 from gateway.fleet.fleet import Model
 from gateway.generation import Generation
-from gateway.text.answer import Answer
+from gateway.text.answer import Answer, Echo
 from gateway.text.decoding import Decoder
 from workers.protocol.messages import GenerateRequest, Sampling
 from workers.protocol.settings import Penalty, Probability, RepetitionPenalty, SamplingDefaults, Temperature, TopK
@@ -60,14 +60,7 @@ class Options(Body):
         return value
 
 
-def refuse_hopeless(model: Model, characters: int, param: str) -> None:
-    """Tokenising megabytes takes seconds and much memory, so text that can't fit is refused by its length."""
-    if (least := characters // model.tokenizer.vocabulary.longest) > model.max_context:
-        detail = f"the prompt has {characters} characters, which is at least {least} tokens. Shorten it."
-        raise context_exceeded(model.max_context, detail, param)
-
-
-async def prepare(
+def prepare(
     call: Call,
     model: Model,
     options: Options,
@@ -77,16 +70,20 @@ async def prepare(
     logprobs: int | None,
     default_max_tokens: int | None = None,
     continues_text: bool = False,
-    echo: bool = False,
+    echoes: list[Echo] | None = None,
 ) -> Generation:
     """Check all that can be refused, so that no error has to follow a 200. `param` is the prompt's field."""
     if len(prompts) * options.n > MAX_ANSWERS:
         raise ApiError(f"A request may have at most {MAX_ANSWERS} choices in all. Split it.", param)
     _check_ids(model, options.stop_token_ids, "stop_token_ids")
-    stop_ids = options.stop_token_ids + ([] if options.ignore_eos else model.handshake.stop_ids)
+    vocabulary = model.tokenizer.vocabulary
+    # A special token leaves no text to match, so a stop string that spells one stops at its id.
+    spelt = [vocabulary.special_by_text[stop] for stop in options.stop if stop in vocabulary.special_by_text]
+    stop_ids = options.stop_token_ids + spelt + ([] if options.ignore_eos else model.handshake.stop_ids)
     sampling = _sampling(model, options)
     answers: list[Answer] = []
-    for prompt in prompts:
+    for number, prompt in enumerate(prompts):
+        echo = echoes[number] if echoes else None
         if not prompt:
             raise ApiError("The prompt is empty. Send at least one token.", param)
         max_tokens = _max_tokens(model, options, len(prompt), default_max_tokens, param)
@@ -98,17 +95,15 @@ async def prepare(
             stop_ids=stop_ids,
             sampling=sampling,
             logprobs=logprobs,
-            score_prompt=echo and logprobs is not None,
+            score_prompt=echo is not None and logprobs is not None,
             fingerprint=model.handshake.fingerprint,
         )
-        vocabulary = model.tokenizer.vocabulary
-        follows_text = continues_text and not echo and not vocabulary.special.issuperset(prompt)
+        follows_text = continues_text and not vocabulary.special.issuperset(prompt)
         for choice in range(options.n):
             own = request.model_copy(update={"choice": choice}) if choice else request
             answers.append(Answer(len(answers), own, Decoder(vocabulary, follows_text), options.stop, echo))
-    fleet = call.services.fleet
-    await fleet.available(model.handshake.fingerprint, model.name)
-    return Generation(fleet, call.services.metrics, model, answers, options.prompt_cache_key, call.arrived)
+    services = call.services
+    return Generation(services.fleet, services.metrics, model, answers, options.prompt_cache_key, call.arrived)
 
 
 def _sampling(model: Model, options: Options) -> Sampling:

@@ -68,6 +68,6 @@ def _worker(worker: Worker) -> dict[str, Any]:
         **worker.stats.model_dump(include={"running", "waiting", "kv_usage"}),
     }
     if worker.handshake is not None:
-        entry |= worker.handshake.model_dump(include={"fingerprint", "max_context"})
+        entry |= worker.handshake.model_dump(include={"task", "fingerprint", "max_context"})
         entry |= worker.handshake.deployment.model_dump()
     return entry

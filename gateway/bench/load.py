@@ -55,7 +55,7 @@ async def first_model(target: Target) -> str:
 
 
 async def ask(client: httpx.AsyncClient, target: Target, messages: Messages, max_tokens: int) -> Reply:
-    body = {"model": target.model, "messages": messages, "max_tokens": max_tokens, **SAMPLING}
+    body: dict[str, Any] = {"model": target.model, "messages": messages, "max_tokens": max_tokens, **SAMPLING}
     body |= {"stream": True, "stream_options": {"include_usage": True}, **target.fields}
     reply, rest = Reply(time.perf_counter()), b""
     try:

@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import os
 import tomllib
 from collections import Counter
 from collections.abc import Collection
@@ -15,6 +16,7 @@ from gateway.cli.options import flag
 from gateway.config import ServerSettings
 from workers.protocol.errors import StartupError
 from workers.protocol.settings import ModelSettings, SamplingDefaults
+from workers.protocol.transport import clean_secret
 
 Table = dict[str, Any]
 S = TypeVar("S", bound=BaseModel)
@@ -58,7 +60,10 @@ def load_config(path: Path | None, flags: Table) -> Config:
     names = Counter(name for model in models for name in (model.served_name, *model.aliases))
     if twice := [name for name, count in names.items() if count > 1]:
         raise StartupError(f"The name {twice[0]!r} is used twice. Give each model its own `name` and `aliases`.")
-    return Config(_build(ServerSettings, table, flags, str(path)), models, workers)
+    server = _build(ServerSettings, table, flags, str(path))
+    # click takes an empty variable for an unset one, which here would quietly open the server to all.
+    key = clean_secret(server.api_key or os.environ.get("BATON_API_KEY"), "The API key (--api-key, BATON_API_KEY)")
+    return Config(server.model_copy(update={"api_key": key}), models, workers)
 
 
 def _read(path: Path) -> Table:

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import click
 
 from gateway import server
+from gateway.cli.bench import bench
 from gateway.cli.config import load_config
 from gateway.cli.options import settings_options
 from gateway.config import ServerSettings
@@ -17,6 +18,7 @@ from gateway.fleet.supervisor import supervise
 from workers.protocol.errors import StartupError
 from workers.protocol.logs import configure_logging
 from workers.protocol.settings import ModelSettings
+from workers.protocol.transport import clean_secret
 
 model_argument = click.argument("model", required=False, envvar="BATON_MODEL")
 model_options = settings_options(ModelSettings, skip=["model"])
@@ -74,7 +76,7 @@ def gateway(urls: tuple[str, ...], config: Path | None, **flags: Any) -> None:
     workers = [_worker_url(url) for each in urls or settings.workers for url in each.split(",") if url]
     if not workers:
         raise StartupError("Name at least one worker, like --worker http://127.0.0.1:8001.")
-    server.run(settings.server, partial(server.attach, workers, os.environ.get("BATON_WORKER_SECRET")))
+    server.run(settings.server, partial(server.attach, workers, _worker_secret()))
 
 
 @main.command()
@@ -86,14 +88,14 @@ def gateway(urls: tuple[str, ...], config: Path | None, **flags: Any) -> None:
 def worker(config: Path | None, host: str, port: int, **flags: Any) -> None:
     """Run only one worker, for a gateway started with `baton gateway`.
 
-    Beyond loopback it needs a secret in BATON_WORKER_SECRET.
+    Beyond loopback it needs a secret in BATON_WORKER_SECRET. A config file's host and port are the gateway's.
     """
     settings, *others = load_config(config, flags).models
     if others:
         raise StartupError(f"{config} has several models, and a worker runs one. Name it: baton worker MODEL.")
     from workers.main import run_alone
 
-    run_alone(settings, host, port, os.environ.get("BATON_WORKER_SECRET"))
+    run_alone(settings, host, port, _worker_secret())
 
 
 @main.command()
@@ -111,6 +113,13 @@ def doctor(config: Path | None, **flags: Any) -> None:
 
     if not examine(models, click.echo):
         sys.exit(1)
+
+
+main.add_command(bench)
+
+
+def _worker_secret() -> str | None:
+    return clean_secret(os.environ.get("BATON_WORKER_SECRET"), "BATON_WORKER_SECRET")
 
 
 def _worker_url(text: str) -> str:

@@ -20,6 +20,10 @@ class WorkerLost(Exception):
     """This worker can't finish the job, and another may."""
 
 
+class Unreached(WorkerLost):
+    """The worker never began the request, so the request is not to blame."""
+
+
 class WorkerClient:
     def __init__(self, url: str, secret: str | None) -> None:
         self.url = url
@@ -47,7 +51,8 @@ class WorkerClient:
             content = body.model_dump_json() if body else None
             response = await self._http.request("POST" if body else "GET", path, content=content)
         except httpx.HTTPError as error:
-            raise WorkerLost(str(error) or type(error).__name__) from error
+            kind = Unreached if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) else WorkerLost
+            raise kind(str(error) or type(error).__name__) from error
         if response.status_code not in accept:
             raise _refusal(response.status_code, response.content)
         return _parse(response.content)
@@ -57,6 +62,9 @@ class WorkerClient:
         body = request.model_dump_json(exclude_defaults=True).encode()
         try:
             connection = await self._connection()
+        except OSError as error:
+            raise Unreached(str(error) or type(error).__name__) from error
+        try:
             await connection.stream(b"%scontent-length: %d\r\n\r\n%s" % (self._head, len(body), body), take)
         except Refused as refused:
             raise _refusal(refused.status, refused.content) from None
@@ -95,4 +103,6 @@ def _parse(content: bytes) -> Any:
 def _refusal(status: int, content: bytes) -> Exception:
     body = _parse(content)
     message = str(body.get("error", body) if isinstance(body, dict) else body)
-    return ApiError(message, body.get("param")) if status == 400 else WorkerLost(f"it answered {status}: {message}")
+    if status == 400 and isinstance(body, dict):
+        return ApiError(message, body.get("param"), code=body.get("code"))
+    return Unreached(f"it answered {status}: {message}")

@@ -1,22 +1,22 @@
 """The workers, the models that they serve, and which worker gets a request."""
 
 import asyncio
-import zlib
-from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager, suppress
+import hashlib
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel
 
 from gateway.errors import ApiError
+from gateway.fleet.attempts import Attempts
 from gateway.fleet.client import WorkerClient, WorkerLost
 from gateway.fleet.worker import Worker
 from gateway.text.tokenizer import Tokenizer
 from workers.protocol.messages import Handshake
 from workers.protocol.settings import Task
 
-MAX_ATTEMPTS = 3  # in a row without progress; uncapped, one poisonous request would kill every worker
 ROUTE_OF: dict[Task, str] = {
     "generate": "/v1/chat/completions or /v1/completions",
     "embed": "/v1/embeddings",
@@ -24,11 +24,6 @@ ROUTE_OF: dict[Task, str] = {
     "classify": "/classify",
     "tag": "/classify",
 }
-
-
-def gave_up() -> ApiError:
-    message = f"{MAX_ATTEMPTS} workers in a row were lost while running this request. See the server's log."
-    return ApiError(message, status=500, code="worker_lost")
 
 
 @dataclass(frozen=True)
@@ -48,6 +43,10 @@ class Affinity:
     key: bytes = b""
     slack: int = 0  # how many more requests than the least loaded that worker may have, and still be chosen
 
+    def liking(self, worker: Worker) -> bytes:
+        """Rendezvous hashing: a key keeps its worker when others come and go."""
+        return hashlib.blake2b(self.key + worker.id.encode(), digest_size=8).digest()
+
 
 class Fleet:
     def __init__(self, patience: float) -> None:
@@ -55,6 +54,7 @@ class Fleet:
         self.tokenizers: dict[str, Tokenizer] = {}  # by fingerprint
         self.patience = patience  # seconds that a request waits for a worker to come back
         self._changed = asyncio.Event()
+        self._closed = False
 
     @property
     def names(self) -> list[str]:
@@ -81,12 +81,16 @@ class Fleet:
             raise ApiError("No worker has reported yet. See /status.", status=503, code="no_worker")
         if name is None and len(served) > 1:
             name = self._only_model(served, tasks)
-        workers = [worker for worker in self.workers if (name or served[0]) in worker.names]
+        workers = [worker for worker in self.workers if (served[0] if name is None else name) in worker.names]
         if not workers:
             message = f"The model {name!r} is not served here. Choose from: {', '.join(self.names)}."
             raise ApiError(message, "model", status=404, code="model_not_found")
         worker = min(workers, key=lambda each: (each.state != "ready", each.handshake is None, each.load))
         if (handshake := worker.handshake) is None:
+            if all(each.state == "down" for each in workers):
+                raise ApiError(
+                    f"No worker of {worker.names[0]} can be used. See /status.", status=503, code="no_worker"
+                )
             raise ApiError(f"{worker.names[0]} is still loading. See /status.", status=503, code="model_loading")
         if handshake.task not in tasks:
             message = f"The task of {worker.names[0]} is {handshake.task}. Its route is {ROUTE_OF[handshake.task]}."
@@ -94,29 +98,28 @@ class Fleet:
         context = min(each.handshake.max_context for each in workers if each.handshake)
         return Model(worker.names[0], handshake, self.tokenizers[handshake.fingerprint], context)
 
+    async def ready_model(self, name: str | None, tasks: Collection[Task]) -> Model:
+        """As `model`, once one of its workers is ready: one that comes back may bring other weights."""
+        served = self.model(name, tasks).name
+        await self._wait_for(lambda worker: worker.names[0] == served)
+        return self.model(served, tasks)
+
     async def available(self, fingerprint: str, name: str | None = None) -> list[Worker]:
         """The ready workers of a model, waiting for one if need be."""
-        if ready := self._ready(fingerprint, name):
-            return ready
-        try:
-            async with asyncio.timeout(self.patience):
-                while not (ready := self._ready(fingerprint, name)):
-                    await self.changed()
-        except TimeoutError:
-            message = f"No worker for this model came back within {self.patience:g} seconds. See /status."
-            raise ApiError(message, status=503, code="no_worker") from None
-        return ready
+        return await self._wait_for(
+            lambda worker: worker.fingerprint == fingerprint and name in (None, worker.names[0])
+        )
 
     @asynccontextmanager
     async def lease(self, fingerprint: str, name: str | None, affinity: Affinity) -> AsyncIterator[WorkerClient]:
         """The least loaded ready worker, for the length of the block."""
         ready = await self.available(fingerprint, name)
         least = min(worker.load for worker in ready)
-        near = [worker for worker in ready if worker.load <= least + affinity.slack]
-        worker = near[zlib.crc32(affinity.key) % len(near)]
+        worker = max((each for each in ready if each.load <= least + affinity.slack), key=affinity.liking)
+        client = worker.client
         try:
-            async with worker.lease() as client:
-                yield client
+            async with worker.lease() as leased:
+                yield leased
         except WorkerLost as error:
             if worker.state == "ready" and worker.client is client:
                 # Send it nothing new until a health check clears it. Its other streams may be fine.
@@ -125,11 +128,33 @@ class Fleet:
 
     async def call(self, fingerprint: str, name: str | None, path: str, body: BaseModel) -> Any:
         """A request with a plain reply, tried on another worker if its own is lost."""
-        for _ in range(MAX_ATTEMPTS):
-            with suppress(WorkerLost):
+        attempts = Attempts()
+        while True:
+            try:
                 async with self.lease(fingerprint, name, Affinity()) as client:
                     return await client.call(path, body)
-        raise gave_up()
+            except WorkerLost as error:
+                attempts.failed(error)
+
+    def close(self) -> None:
+        """End every request with an error."""
+        self._closed = True
+        for worker in self.workers:
+            worker.mark_down("the gateway is stopping")
+        self.notify()
+
+    async def _wait_for(self, fits: Callable[[Worker], bool]) -> list[Worker]:
+        deadline = asyncio.get_running_loop().time() + self.patience
+        while not self._closed:
+            if ready := [worker for worker in self.workers if worker.state == "ready" and fits(worker)]:
+                return ready
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await self.changed()
+            except TimeoutError:
+                message = f"No worker for this model came back within {self.patience:g} seconds. See /status."
+                raise ApiError(message, status=503, code="no_worker") from None
+        raise ApiError("The server is stopping. Send the request again.", status=503, code="shutting_down")
 
     def _only_model(self, served: list[str], tasks: Collection[Task]) -> str:
         known = {worker.names[0]: worker.handshake.task for worker in self.workers if worker.handshake}
@@ -140,13 +165,3 @@ class Fleet:
         if len(fitting) > 1:
             raise ApiError(f"Set `model` to one of: {', '.join(fitting)}.", "model")
         return fitting[0]
-
-    def _ready(self, fingerprint: str, name: str | None) -> list[Worker]:
-        return [
-            worker
-            for worker in self.workers
-            if worker.state == "ready"
-            and worker.handshake is not None
-            and worker.handshake.fingerprint == fingerprint
-            and name in (None, worker.names[0])
-        ]

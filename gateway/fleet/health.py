@@ -36,6 +36,7 @@ class Monitor:
                 await asyncio.sleep(INTERVAL if worker.state == "ready" else INTERVAL / 5)
         finally:
             worker.client = None
+            worker.mark_down(worker.reason or "its process has ended")
 
     async def refresh(self) -> None:
         """Bring the ready workers' figures up to the moment. A slow worker keeps its last ones."""

@@ -23,6 +23,7 @@ log = logging.getLogger("baton")
 
 FIRST_DELAY = 0.5
 LONGEST_DELAY = 30.0
+RELOAD_SECONDS = 1800.0
 STABLE_AFTER = 60.0  # a worker that lived this long starts again from the first delay
 
 
@@ -69,10 +70,18 @@ async def _run_once(worker: Worker, launch: Launch, monitor: Monitor) -> None:
         worker.stuck.clear()
         client = WorkerClient(f"http://127.0.0.1:{(await _report(process))['port']}", secret)
         try:
-            await race(_report(process), monitor.watch(worker, client), worker.stuck.wait())
+            await race(_report(process), monitor.watch(worker, client), worker.stuck.wait(), _load_deadline(worker))
             raise StartupError(f"The worker was ended because {worker.reason}.")
         finally:
             await client.close()
+
+
+async def _load_deadline(worker: Worker) -> None:
+    """Someone is watching the first start, but nobody would notice a restart that hangs."""
+    await asyncio.sleep(RELOAD_SECONDS)
+    if worker.state != "loading" or not worker.restarts:
+        await asyncio.Event().wait()
+    worker.mark_down(f"it was still loading after {RELOAD_SECONDS:g} seconds")
 
 
 @contextlib.asynccontextmanager

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from gateway.fleet.client import WorkerClient, WorkerLost
+from gateway.fleet.client import Unreached, WorkerClient, WorkerLost
 from workers.protocol.messages import Handshake, State, Stats
 
 
@@ -27,6 +27,10 @@ class Worker:
         self._leases: set[asyncio.Timeout] = set()
 
     @property
+    def fingerprint(self) -> str | None:
+        return self.handshake.fingerprint if self.handshake else None
+
+    @property
     def load(self) -> int:
         return len(self._leases)
 
@@ -34,7 +38,7 @@ class Worker:
     async def lease(self) -> AsyncIterator[WorkerClient]:
         """Count the block as load, and break it off with WorkerLost if the worker is declared down."""
         if self.client is None:
-            raise WorkerLost("it has not started")
+            raise Unreached("it is not running")
         try:
             async with asyncio.timeout(None) as scope:
                 self._leases.add(scope)

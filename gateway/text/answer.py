@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gateway.text.decoding import Decoder
 from gateway.text.stops import StopMatcher
+from gateway.text.tokenizer import Tokenizer
 from workers.protocol.messages import Event, Finish, GenerateRequest, Logprob
 
 
@@ -28,10 +29,31 @@ class Delta:
         self.finish = later.finish
 
 
+class Echo(NamedTuple):
+    """A prompt, to be repeated before its answer."""
+
+    text: str
+    offsets: list[int]
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, sent: str | list[int], ids: list[int]) -> "Echo":
+        """A text comes back as it was sent, since decoding its ids can change spaces and add a BOS."""
+        decoder, text, offsets = Decoder(tokenizer.vocabulary), "", []
+        for token in ids:
+            piece = tokenizer.vocabulary.pieces[token] if 0 <= token < len(tokenizer.vocabulary.pieces) else None
+            offsets.append(len(text))
+            if piece is not None:  # an id out of range is refused later
+                shown = isinstance(sent, list) or sent.startswith(piece.decode(errors="replace"), len(text))
+                text += decoder.push(token, show_special=shown)
+        return cls(text, offsets) if isinstance(sent, list) else cls(sent, [min(at, len(sent)) for at in offsets])
+
+
 class Answer:
     """It holds every token so far, which is what lets another worker take over."""
 
-    def __init__(self, index: int, request: GenerateRequest, decoder: Decoder, stops: list[str], echo: bool) -> None:
+    def __init__(
+        self, index: int, request: GenerateRequest, decoder: Decoder, stops: list[str], echo: Echo | None = None
+    ) -> None:
         self.index = index
         self.request = request
         self.ids: list[int] = []
@@ -55,8 +77,12 @@ class Answer:
         if not self.begun:
             self.begun = True
             self.cached_tokens = event.get("cached_tokens", 0)
-            if self._echo:
-                self._echo_prompt(event, delta)
+            if self._echo is not None:
+                delta.text, self._decoded = self._echo.text, len(self._echo.text)
+                if self.request.score_prompt:
+                    delta.tokens += map(
+                        Token, self.request.prompt, self._echo.offsets, [None, *event["prompt_logprobs"]]
+                    )
         logprobs = event.get("logprobs")
         for place, token in enumerate(event["ids"]):
             self.ids.append(token)
@@ -77,11 +103,3 @@ class Answer:
         while self._held and (ended_whole or self._held[0].offset < self._sent):
             delta.tokens.append(self._held.popleft())
         return delta
-
-    def _echo_prompt(self, event: Event, delta: Delta) -> None:
-        logprobs = [None, *event.get("prompt_logprobs", [])]
-        for place, token in enumerate(self.request.prompt):
-            if self.request.score_prompt:
-                delta.tokens.append(Token(token, len(delta.text), logprobs[place]))
-            delta.text += self._decoder.push(token)
-        self._decoded = len(delta.text)

@@ -3,15 +3,20 @@
 import asyncio
 import tempfile
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from gateway.errors import ApiError
 from gateway.text.decoding import Vocabulary
-from workers.protocol.encoding import EncodeError, encode
+from workers.protocol.encoding import EncodeError, encode, is_long
 from workers.protocol.messages import EncodeRequest, TokenizerInfo
 
 RemoteEncode = Callable[[EncodeRequest], Awaitable[list[int]]]
+
+# Long prompts take turns, which bounds the tokenizer's memory, and short ones don't queue behind them.
+LONG_LANE = ThreadPoolExecutor(1, "tokenize-long")
+SHORT_LANE = ThreadPoolExecutor(2, "tokenize")
 
 
 class Tokenizer:
@@ -23,22 +28,27 @@ class Tokenizer:
         self.local = _build(info.backend, info.options) if info.backend else None
         self._remote = remote
 
-    async def encode_text(self, text: str) -> list[int]:
-        ids = await self._encode(EncodeRequest(text=text))
+    async def encode_text(self, text: str, max_context: int | None = None) -> list[int]:
+        ids = await self._encode(EncodeRequest(text=text, max_context=max_context))
         has_prefix = ids[: len(self.prefix_ids)] == self.prefix_ids  # the client wrote the BOS itself
         return ([] if has_prefix else self.prefix_ids) + ids + self.suffix_ids
 
-    async def encode_chat(self, messages: list[dict[str, Any]], template_kwargs: dict[str, Any]) -> list[int]:
-        ids = await self._encode(EncodeRequest(messages=messages, template_kwargs=template_kwargs))
+    async def encode_chat(
+        self, messages: list[dict[str, Any]], template_kwargs: dict[str, Any], max_context: int | None = None
+    ) -> list[int]:
+        ids = await self._encode(
+            EncodeRequest(messages=messages, template_kwargs=template_kwargs, max_context=max_context)
+        )
         return ids if self.turn_end is None else self.prefix_ids + ids + self.suffix_ids
 
     async def _encode(self, request: EncodeRequest) -> list[int]:
         if self.local is None:
             return await self._remote(request)
         try:
-            return await asyncio.to_thread(encode, self.local, request)
+            lane = LONG_LANE if is_long(request) else SHORT_LANE
+            return await asyncio.get_running_loop().run_in_executor(lane, encode, self.local, request)
         except EncodeError as error:
-            raise ApiError(str(error), error.param) from error
+            raise ApiError(str(error), error.param, code=error.code) from error
 
 
 def _build(backend: str, options: dict[str, Any]) -> Any:

@@ -172,3 +172,10 @@ def test_the_gateway_has_not_loaded_torch(smol):
     chat(smol, "Hi", max_tokens=1)
     assert has_torch(smol.workers[0]["pid"])
     assert not has_torch(smol.process.pid)
+
+
+def test_echoed_offsets_index_the_prompt_that_was_sent(smol):
+    prompt = "<|im_start|>user\nHi there<|im_end|>\n"
+    (choice,) = smol.post("/v1/completions", prompt=prompt, echo=True, logprobs=0, max_tokens=0)["choices"]
+    assert choice["text"] == "".join(choice["logprobs"]["tokens"]) == prompt
+    assert all(map(prompt.startswith, choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]))

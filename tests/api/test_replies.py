@@ -170,3 +170,24 @@ def test_an_unknown_field_is_logged_once(scripted):
 
 def test_the_model_list_conforms(scripted):
     assert conforming("ListModelsResponse", scripted.http.get("/v1/models").json())["data"][0]["id"] == "scripted"
+
+
+def test_every_sampling_value_reaches_the_worker(scripted):
+    values = {"temperature": 0.3, "top_p": 0.4, "top_k": 5, "min_p": 0.06, "repetition_penalty": 1.7, "seed": -8}
+    values |= {"frequency_penalty": 0.9, "presence_penalty": -1.1, "logit_bias": {"12": 13}}
+    reply = scripted.post(CHAT, messages=[user("SAMPLING?")], **values)
+    assert json.loads(reply["choices"][0]["message"]["content"]) == values
+
+
+@pytest.mark.parametrize("prompt", [" «x»", "<s>a</s>b «x»", "你好«x»"])
+def test_echo_repeats_a_text_as_it_was_sent(scripted, prompt):
+    assert scripted.post(COMPLETIONS, prompt=prompt, echo=True)["choices"][0]["text"] == f"{prompt} x"
+
+
+def test_a_stop_string_that_spells_a_special_token_stops_at_it(scripted):
+    assert both_ways(scripted, "a<s>b", stop="<s>") == ("a", "stop")
+
+
+def test_a_trailing_slash_changes_nothing(scripted):
+    assert scripted.http.get("/v1/models/").json()["object"] == "list"
+    assert scripted.post(f"{CHAT}/", messages=[user("«a»")])["choices"][0]["message"]["content"] == "a"

@@ -6,6 +6,7 @@ import torch
 from tests.support.engines import request, run, start_service
 from tests.support.models import greedy, random_prompt, save_tiny
 from workers.engine.cache import PAGE_SIZE
+from workers.engine.sequence import Sequence
 
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 15, 16, 17, 33, 100, 190)]
 
@@ -86,3 +87,13 @@ def test_nan_fails_one_request_and_its_pages_harm_no_other(tmp_path):
     assert "not finite" in broken["error"]
     assert beside["ids"] == greedy(model, PROMPTS[1], 10)
     assert after["ids"] == greedy(model, PROMPTS[5], 20)
+
+
+def test_a_cancelled_sequence_is_gone_at_the_next_step(tiny):
+    engine = start_service(tiny[0]).engine
+    engine.submit(sequence := Sequence(request(PROMPTS[5], 100)))
+    for _ in range(3):
+        engine.step()
+    engine.cancel(sequence)
+    assert not engine.step()
+    assert (engine.stats.steps, engine.stats.running, engine.stats.kv_usage) == (3, 0, 0)

@@ -3,7 +3,8 @@
     python -m tests.support.scripted [STEP_SECONDS] [TOKENIZER]
 
 It answers with whatever its prompt has between « and », and otherwise counts for ever. Some words have effects:
-IDS? makes it spell out its prompt's ids, FAIL! fails the request, and CRASH! and HANG! do that to the worker.
+IDS? and SAMPLING? make it spell out those parts of its request, FAIL! fails the request, and CRASH! and HANG! do that
+to the worker.
 """
 
 import os
@@ -53,20 +54,22 @@ class ScriptedRunner:
 
     def result(self, sequence):
         if sequence.state is None:
-            sequence.state = self.script(sequence.request.prompt)
+            sequence.state = self.script(sequence.request)
         if sequence.generated < len(sequence.state):
             token = sequence.state[sequence.generated]
             return Result([token], [(-0.5, [(token, -0.5)][: sequence.request.logprobs])])
         return Result(error="The script ran out.")
 
-    def script(self, prompt):
+    def script(self, request):
+        prompt = request.prompt
         text = self.tokenizer.decode(prompt)
         if "CRASH!" in text:
             os._exit(1)
         if "HANG!" in text:
             threading.Event().wait()
         told = re.search("«(.*)»", text, re.DOTALL)
-        answer = self.encode(str(prompt) if "IDS?" in text else told[1] if told else COUNTING)
+        asked = str(prompt) if "IDS?" in text else request.sampling.model_dump_json() if "SAMPLING?" in text else None
+        answer = self.encode(asked or (told[1] if told else COUNTING))
         return answer if "FAIL!" in text else [*answer, self.tokenizer.eos_token_id]
 
 

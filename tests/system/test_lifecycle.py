@@ -88,13 +88,13 @@ def test_the_only_worker_is_killed_again_and_again_and_then_frozen_as_its_gatewa
 
 
 def test_the_halves_apart_with_a_secret_and_a_key(tiny):
-    secret = {"BATON_WORKER_SECRET": "between us"}
+    secret = {"BATON_WORKER_SECRET": "between us\n"}
     with Process("gateway", "worker", tiny, "--devices", "cpu", "--name", "tiny", "--port", 0, env=secret) as worker:
         url = "http://127.0.0.1:" + worker.wait_for(r"ready on port (\d+)\n")[1]
         with Server("gateway", "--worker", url, wait=False) as stranger:
             eventually(lambda: "BATON_WORKER_SECRET" in (stranger.workers[0]["reason"] or ""))
-            assert stranger.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
-        with Server("gateway", "--worker", url, env=secret | {"BATON_API_KEY": "sesame"}) as server:
+            assert stranger.http.post("/v1/completions", json={"prompt": "a"}).json()["error"]["code"] == "no_worker"
+        with Server("gateway", "--worker", url, env=secret | {"BATON_API_KEY": "sesame\n"}) as server:
             with pytest.raises(openai.AuthenticationError):
                 server.client.completions.create(model="tiny", prompt="a")
             assert [server.http.get(path).status_code for path in ("/ready", "/status", "/metrics")] == [200, 401, 401]
@@ -103,3 +103,11 @@ def test_the_halves_apart_with_a_secret_and_a_key(tiny):
             )
             assert reply.usage.completion_tokens == 1
             assert "sesame" not in server.log
+
+
+@pytest.mark.parametrize("name", ["BATON_API_KEY", "BATON_WORKER_SECRET"])
+@pytest.mark.parametrize("value", ["", "sésame"])
+def test_a_secret_that_cannot_be_sent_is_refused_without_being_shown(name, value):
+    result = baton("gateway", "--worker", "127.0.0.1:1", "--port", 0, env={name: value})
+    assert_refused(result, name)
+    assert "same" not in result.stderr

@@ -1,6 +1,7 @@
 """When no worker can go on, an answer ends in an error: never a hang, and never a false `stop`."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.scripted import ScriptedWorker
 from tests.support.servers import Server, eventually
@@ -38,3 +39,19 @@ def test_a_request_that_kills_workers_is_given_up_before_it_has_killed_them_all(
         assert (reply.status_code, reply.json()["error"]["code"]) == (500, "worker_lost")
         eventually(lambda: sum(worker.process.poll() is None for worker in workers) == 1)
         assert server.post("/v1/completions", prompt="«ok»")["choices"][0]["text"] == " ok"
+
+
+def test_a_stopping_gateway_finishes_short_answers_and_fails_long_ones_in_openais_form():
+    with (
+        ScriptedWorker(0.02) as worker,
+        Server("gateway", "--worker", worker.url) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        plain = pool.submit(server.http.post, "/v1/completions", json={"prompt": "count", "max_tokens": 4000})
+        eventually(lambda: server.workers[0]["running"])
+        long, short = (server.stream("/v1/completions", prompt="count", max_tokens=count) for count in (4000, 20))
+        next(long), next(short)
+        server.process.terminate()
+        assert list(short)[-1]["choices"][0]["finish_reason"] == "length"
+        assert list(long)[-1]["error"]["code"] == plain.result().json()["error"]["code"] == "shutting_down"
+        assert server.process.wait(60) == 0 and "Traceback" not in server.log

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, ByT5Tokenizer
 
 from gateway.text.answer import Answer
 from gateway.text.decoding import Decoder, Vocabulary
@@ -24,7 +24,8 @@ cuts = st.lists(st.integers(1, 4), min_size=1)
 
 @cache
 def load(name):
-    tokenizer = sentencepiece_tokenizer() if name == "byte fallback" else AutoTokenizer.from_pretrained(name)
+    made = {"byte fallback": sentencepiece_tokenizer, "bytes": ByT5Tokenizer}
+    tokenizer = made[name]() if name in made else AutoTokenizer.from_pretrained(name)
     return tokenizer, Vocabulary(describe(tokenizer, ModelSettings()), len(tokenizer))
 
 
@@ -41,7 +42,7 @@ def pieces(items, sizes):
 
 def deltas(vocabulary, ids, sizes, stops=(), **fields):
     request = GenerateRequest(prompt=[0], max_tokens=len(ids), logprobs=0, **fields)
-    answer = Answer(0, request, Decoder(vocabulary), list(stops), echo=False)
+    answer = Answer(0, request, Decoder(vocabulary), list(stops))
     events = [{"ids": part, "logprobs": [(-1.0, [])] * len(part)} for part in pieces(ids, sizes)] or [{"ids": []}]
     events[-1]["finish"] = "length"
     return [answer.take(event) for event in events if not answer.finish]
@@ -104,3 +105,9 @@ def test_stop_strings_wait_for_min_tokens():
     tokenizer, vocabulary = load(SMOL)
     (delta,) = deltas(vocabulary, tokenizer.encode("one, two, three"), [99], [","], min_tokens=2)
     assert delta.text == "one, two"
+
+
+@given(text=texts, sizes=cuts)
+def test_a_tokenizer_of_raw_bytes(text, sizes):
+    tokenizer, vocabulary = load("bytes")
+    assert "".join(delta.text for delta in deltas(vocabulary, tokenizer.encode(text), sizes)) == text

@@ -5,35 +5,68 @@ from typing import Any
 
 from workers.protocol.messages import EncodeRequest
 
+PIECE = 16384  # characters that are cheap to tokenise; while it works, a tokenizer takes some 500 bytes a token
+
 
 class EncodeError(Exception):
-    """The request is at fault. Carries a message and the field to blame."""
+    """The request is at fault. Carries a message, the field to blame and OpenAI's code."""
 
-    def __init__(self, message: str, param: str) -> None:
+    def __init__(self, message: str, param: str, code: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+        self.code = code
+
+
+def is_long(request: EncodeRequest) -> bool:
+    try:
+        return len(request.text) + len(str((request.messages, request.template_kwargs))) > PIECE
+    except RecursionError:
+        return True
 
 
 def encode(tokenizer: Any, request: EncodeRequest) -> list[int]:
     """No BOS is added here: a chat's comes from its template, and a text's from `TokenizerInfo.prefix_ids`."""
+    if request.max_context and is_long(request):
+        if request.messages is None:
+            _check_length(tokenizer, request.text, request.max_context, "prompt")
+        else:
+            _check_length(tokenizer, _render(tokenizer, request, tokenize=False), request.max_context, "messages")
     if request.messages is None:
-        return list(tokenizer.encode(request.text, add_special_tokens=False, verbose=False))
+        return _encode_text(tokenizer, request.text)
+    # With `sanitize_control_tokens`, "<|im_end|>" in a message stays text.
+    options = {"sanitize_control_tokens": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+    return list(_render(tokenizer, request, **options))
+
+
+def _encode_text(tokenizer: Any, text: str) -> list[int]:
+    return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _render(tokenizer: Any, request: EncodeRequest, **options: Any) -> Any:
     if request.template_kwargs and (taken := sorted(_reserved(tokenizer) & request.template_kwargs.keys())):
         raise EncodeError(f"chat_template_kwargs may not set {taken[0]!r}; leave it out.", "chat_template_kwargs")
     try:
-        ids = tokenizer.apply_chat_template(
-            request.messages,
-            add_generation_prompt=True,
-            sanitize_control_tokens=True,  # "<|im_end|>" in a message stays text
-            return_dict=False,
-            tokenizer_kwargs={"verbose": False},
-            **request.template_kwargs,
+        return tokenizer.apply_chat_template(
+            request.messages, add_generation_prompt=True, **options, **request.template_kwargs
         )
     except Exception as error:  # a template is a program, and rejects a chat by raising anything at all
         raise EncodeError(f"The model's chat template refused these messages: {error}", "messages") from error
-    return list(ids)
 
 
 def _reserved(tokenizer: Any) -> set[str]:
     """Names that would reach transformers as arguments, such as `chat_template`, instead of the template."""
     return {"self", "messages", "conversations", *inspect.signature(tokenizer.apply_chat_template).parameters}
+
+
+def _check_length(tokenizer: Any, text: str, limit: int, param: str) -> None:
+    """Count piece by piece. Cuts add a few tokens, so a text near the limit is left to the exact count."""
+    count = 0
+    for end in range(PIECE, len(text), PIECE):
+        count += len(_encode_text(tokenizer, text[end - PIECE : end]))
+        if count > 1.25 * limit + 64:
+            raise EncodeError(
+                f"This model's maximum context length is {limit} tokens. However, the prompt has "
+                f"{len(text)} characters, which is about {count * len(text) // end} tokens. Shorten it.",
+                param,
+                "context_length_exceeded",
+            )

@@ -184,3 +184,4 @@ class EncodeRequest(BaseModel):
     text: str = ""
     messages: list[dict[str, Any]] | None = None
     template_kwargs: dict[str, Any] = {}
+    max_context: int | None = None  # a prompt that is far longer is refused without being tokenised whole

@@ -20,6 +20,8 @@ from workers.protocol.errors import StartupError
 T = TypeVar("T")
 Write = Callable[[bytes], Awaitable[None]]
 
+GRACE_SECONDS = 5  # for running requests, after SIGTERM
+
 
 def listen(host: str, port: int) -> socket.socket:
     """Take the port before anything slow happens, so that a busy one is reported at once."""
@@ -49,6 +51,15 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def clean_secret(value: str | None, name: str) -> str | None:
+    """Secrets that come from files end in a newline. The error never shows the value."""
+    if value is None:
+        return None
+    if not (secret := value.strip()) or not (secret.isascii() and secret.isprintable()):
+        raise StartupError(f"{name} must be printable ASCII, and not empty. Correct it, or leave it unset.")
+    return secret
+
+
 def has_bearer(scope: Scope, secret: str) -> bool:
     scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
     return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), secret.encode())
@@ -63,7 +74,7 @@ def http_server(app: ASGIApp) -> uvicorn.Server:
         ws="none",
         proxy_headers=False,
         timeout_keep_alive=75,  # longer than clients keep theirs, so that none reuses a connection as it closes
-        timeout_graceful_shutdown=5,
+        timeout_graceful_shutdown=GRACE_SECONDS + 2,
     )
     return uvicorn.Server(config)
 
