@@ -1,6 +1,6 @@
 """How many tokens of KV a worker gets, and so how long a context it can promise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,16 @@ from workers.protocol.units import format_size
 
 CPU_KV_BYTES = 4 * 2**30  # a GPU is ours to fill, but RAM is shared with the rest of the machine
 UNSTATED_CONTEXT = 4096
+TYPICAL_CONTEXT = 1024  # for dividing memory between states of fixed size and KV
+LIMIT_NAMES = (
+    "max_position_embeddings",
+    "max_decoder_position_embeddings",
+    "max_target_positions",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_sequence_length",
+)
 
 
 @dataclass(frozen=True)
@@ -25,12 +35,16 @@ class Capacity:
 
 
 def context_limit(config: Any, settings: ModelSettings) -> int:
-    names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
-    text = config.get_text_config()
-    limit: int | None = next((value for name in names if (value := getattr(text, name, None))), None)
-    if limit and settings.max_context and settings.max_context > limit:
+    parts = (config.get_text_config(), getattr(config, "encoder", None))
+    limit = min(filter(None, map(_stated_limit, parts)), default=None)
+    relative = hasattr(config, "relative_attention_num_buckets")  # T5 states only the length that it was trained on
+    if limit and not relative and settings.max_context and settings.max_context > limit:
         raise StartupError(f"--max-context is {settings.max_context}, but {settings.model} allows at most {limit}.")
     return settings.max_context or limit or UNSTATED_CONTEXT
+
+
+def _stated_limit(config: Any) -> int | None:
+    return next((value for name in LIMIT_NAMES if (value := getattr(config, name, None) or 0) > 0), None)
 
 
 def size_cache(
@@ -41,7 +55,7 @@ def size_cache(
     window: int | None,
 ) -> Capacity:
     on_cpu = all(device.type == "cpu" for device in token_bytes)
-    max_batch = settings.max_batch or (64 if on_cpu else 256)
+    max_batch = _max_batch(settings, on_cpu)
     step_tokens = settings.step_tokens or (256 if on_cpu else 2048)
     page_bytes = PAGE_SIZE * sum(token_bytes.values())
     fit = min(room[device] // (size * PAGE_SIZE) for device, size in token_bytes.items())
@@ -71,3 +85,39 @@ def size_cache(
         context = pages * PAGE_SIZE
         warnings = (f"The context is limited to {context} tokens: {holds}. Raise --kv-memory for more.",)
     return Capacity(pages, pages * page_bytes, context, max_batch, step_tokens, warnings)
+
+
+def size_states(
+    settings: ModelSettings,
+    context: int,
+    room: dict[torch.device, int],
+    token_bytes: dict[torch.device, int],
+    fixed_bytes: dict[torch.device, int],
+) -> Capacity:
+    """For a cache per sequence. What doesn't grow is set aside for every seat, and pages count the rest."""
+    seat = {device: fixed_bytes[device] + size * min(context, TYPICAL_CONTEXT) for device, size in token_bytes.items()}
+    on_cpu = all(device.type == "cpu" for device in seat)
+    seats = _max_batch(settings, on_cpu)
+    if fixed := sum(fixed_bytes.values()):
+        limits = [room[device] // size for device, size in seat.items()]
+        if budget := settings.kv_memory or (CPU_KV_BYTES if on_cpu else None):
+            limits.append(budget // sum(seat.values()))
+        seats = max(1, min(seats, *limits))
+    left = {device: room[device] - seats * size for device, size in fixed_bytes.items()}
+    kv_memory = settings.kv_memory and max(1, settings.kv_memory - seats * fixed)
+    rest = settings.model_copy(update={"max_batch": seats, "kv_memory": kv_memory})
+    capacity = size_cache(rest, context, left, token_bytes, None)
+
+    pages = min(capacity.pages, seats * -(-capacity.max_context // PAGE_SIZE))  # more could never be used
+    warnings = capacity.warnings
+    if seats < (settings.max_batch or 0):
+        warnings += (
+            f"--max-batch is limited to {seats}: each sequence keeps {format_size(fixed)} of state. "
+            "Raise --kv-memory for more.",
+        )
+    kv_bytes = pages * PAGE_SIZE * sum(token_bytes.values()) + seats * fixed
+    return replace(capacity, pages=pages, kv_bytes=kv_bytes, warnings=warnings)
+
+
+def _max_batch(settings: ModelSettings, on_cpu: bool) -> int:
+    return settings.max_batch or (64 if on_cpu else 256)

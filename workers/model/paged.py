@@ -1,7 +1,7 @@
 """Runs transformers' unmodified model on a flat batch of tokens, with attention swapped for paged attention."""
 
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,45 +13,32 @@ from workers.engine.sequence import Chunk, Result
 from workers.model.attention import plain
 from workers.model.attention.layout import Attend, Layout, Options, Span
 from workers.model.results import to_results
+from workers.model.survey import Layer
 
 LayerAttention = Callable[[Tensor, Tensor, Tensor, Options], Tensor]
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, paged: LayerAttention, **asked: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, paged: LayerAttention, **asked: Any
 ) -> tuple[Tensor, None]:
     """transformers calls this with [1, heads, T, head size], no mask, and the arguments given to the model."""
     scale = asked.get("scaling") or query.shape[-1] ** -0.5
-    options = Options(scale, asked.get("sliding_window"), asked.get("softcap"), asked.get("s_aux"))
+    options = Options(scale, softcap=asked.get("softcap"), sinks=asked.get("s_aux"))  # the survey knows the window
     return paged(query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1), options)[None], None
 
 
 AttentionInterface.register("baton_paged", _attention)
 
 
-@dataclass(frozen=True)
-class Layer:
-    """One attention call, as the model really makes it."""
-
-    kv_heads: int
-    head_size: int
-    dtype: torch.dtype
-    device: torch.device
-    window: int | None
-
-    @property
-    def token_bytes(self) -> int:
-        return 2 * self.kv_heads * self.head_size * self.dtype.itemsize
-
-
 class PagedRunner:
-    def __init__(self, model: Any, input_device: torch.device) -> None:
-        model.set_attn_implementation("baton_paged")
+    def __init__(self, model: Any, input_device: torch.device, layers: list[Layer]) -> None:
         self.model = model
         self.input_device = input_device
-        self.layers = self._survey()
+        self.layers = layers
         self.attend: list[Attend] = [plain.attend for _ in self.layers]
         self.caches: list[Tensor] = []
+        self._picks_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
+        model.set_attn_implementation("baton_paged")
 
     @property
     def window(self) -> int | None:
@@ -86,32 +73,21 @@ class PagedRunner:
         """One forward pass over the flat batch. Returns [len(rows), vocabulary]."""
         devices = {self.input_device, *(layer.device for layer in self.layers)}
         layouts = {device: Layout.build(spans, PAGE_SIZE, device) for device in devices}
-        layers = zip(self.attend, self.caches, strict=True)
+        layers = zip(self.layers, self.attend, self.caches, strict=True)
 
         def paged(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-            attend, cache = next(layers)
-            return attend(query, key, value, cache, layouts[cache.device], options)
+            layer, attend, cache = next(layers)
+            return attend(query, key, value, cache, layouts[cache.device], options._replace(window=layer.window))
 
         return self._forward(token_ids, layouts[self.input_device].positions, rows, paged)
 
     def _forward(self, token_ids: list[int], positions: Tensor, rows: list[int], paged: LayerAttention) -> Tensor:
+        kept = torch.tensor(rows, dtype=torch.int64, device="cpu")  # can index any device's tensor
         logits: Tensor = self.model(
             input_ids=torch.tensor([token_ids], device=self.input_device),
             position_ids=positions[None],
-            logits_to_keep=torch.tensor(rows, dtype=torch.int64, device="cpu"),  # can index any device's tensor
             use_cache=False,
             paged=paged,
+            **({"logits_to_keep": kept} if self._picks_rows else {}),
         ).logits
-        return logits[0]
-
-    @torch.inference_mode()
-    def _survey(self) -> list[Layer]:
-        """Run one token and watch: configs name these things in too many ways."""
-        layers = []
-
-        def record(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-            layers.append(Layer(key.shape[1], key.shape[2], key.dtype, key.device, options.window))
-            return torch.zeros_like(query)
-
-        self._forward([0], torch.zeros(1, dtype=torch.int64, device=self.input_device), [0], record)
-        return layers
+        return logits[0] if self._picks_rows else logits[0, kept]

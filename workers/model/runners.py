@@ -5,10 +5,18 @@ from dataclasses import dataclass
 from workers.engine.cache import KVCache
 from workers.engine.loop import Engine
 from workers.engine.scheduler import Scheduler
-from workers.model import packing
-from workers.model.capacity import Capacity, context_limit, size_cache
+from workers.model import packing, traits
+from workers.model.capacity import Capacity, context_limit, size_cache, size_states
 from workers.model.loading import Loaded
 from workers.model.paged import PagedRunner
+from workers.model.per_sequence.runner import PerSequenceRunner
+from workers.model.per_sequence.steps import Stepper
+from workers.model.per_sequence.trial import Trial
+from workers.model.probe import PROBE_PAGES, Reference, probe, take_reference
+from workers.model.results import NOT_FINITE
+from workers.model.survey import Misfit, survey
+from workers.model.weight_use import WeightUse
+from workers.protocol.errors import StartupError
 from workers.protocol.settings import ModelSettings
 
 
@@ -21,11 +29,76 @@ class Built:
 
 
 def build_engine(loaded: Loaded, settings: ModelSettings) -> Built:
-    packing.pack(loaded.model)
-    runner = PagedRunner(loaded.model, loaded.input_device)
     context = context_limit(loaded.model.config, settings)
+    if settings.runner == "per-sequence":
+        return _per_sequence(loaded, settings, context, "--runner asks for it")
+    try:
+        return _paged(loaded, settings, context)
+    except Misfit as misfit:
+        if settings.runner == "paged":
+            raise StartupError(
+                f"The paged runner can't run {settings.model}: {misfit}. Use --runner auto or per-sequence."
+            ) from misfit
+        reason = f"the model can't be paged: {misfit}"
+    return _per_sequence(loaded, settings, context, reason)
+
+
+def _paged(loaded: Loaded, settings: ModelSettings, context: int) -> Built:
+    use = WeightUse(loaded.model)
+    runner, reference = _fit_paged(loaded, settings, context, use)
+    if layers := use.only_called:
+        packing.pack(loaded.model, layers)
+        _check_packing(probe(reference, runner.logits))
+
     capacity = size_cache(settings, context, loaded.kv_room, runner.token_bytes(), runner.window)
     runner.allocate(capacity.pages)
     cache = KVCache(capacity.pages, window=runner.window)
     engine = Engine(Scheduler(cache, capacity.max_batch, capacity.step_tokens, loaded.stages), runner)
-    return Built(engine, capacity, "paged", "the only runner")
+    return Built(engine, capacity, "paged", "its logits match the model's own forward pass")
+
+
+def _fit_paged(loaded: Loaded, settings: ModelSettings, context: int, use: WeightUse) -> tuple[PagedRunner, Reference]:
+    """Raises Misfit, and leaves the model as it was, unless paging gives the model's own logits."""
+    model, device = loaded.model, loaded.input_device
+    if obstacle := traits.paged_obstacle(model.config, context):
+        raise Misfit(obstacle)
+    if model.is_remote_code() and settings.runner != "paged":
+        raise Misfit("it is remote code, which a short probe can't vouch for")
+    layers = survey(model, device)
+    with use.watch():
+        reference = take_reference(model, device, context)
+    if any(logits.isnan().any() for logits in reference.logits):
+        raise StartupError(NOT_FINITE)
+
+    usual = model.config._attn_implementation
+    runner = PagedRunner(model, device, layers)
+    runner.allocate(PROBE_PAGES)
+    if fault := probe(reference, runner.logits):
+        model.set_attn_implementation(usual)
+        raise Misfit(f"in a mixed batch {fault}")
+    return runner, reference
+
+
+def _per_sequence(loaded: Loaded, settings: ModelSettings, context: int, reason: str) -> Built:
+    model = loaded.model
+    stepper = Stepper(model, loaded.input_device)
+    use = WeightUse(model)
+    with use.watch():
+        trial = Trial(stepper, context)
+        abilities = trial.abilities()
+    if layers := use.only_called:
+        packing.pack(model, layers)
+        _check_packing(trial.fault(abilities))
+
+    capacity = size_states(settings, context, loaded.kv_room, *trial.sizes(abilities))
+    # Two passes can't overlap in a model that may keep something of a sequence in its modules.
+    overlaps = abilities.caches and trial.rope_switch is None and not model.is_remote_code()
+    cache = KVCache(capacity.pages, share_prefixes=False)  # its pages are only a budget
+    scheduler = Scheduler(cache, capacity.max_batch, capacity.step_tokens, loaded.stages if overlaps else 1)
+    runner = PerSequenceRunner(stepper, abilities, trial.rope_switch)
+    return Built(Engine(scheduler, runner), capacity, "per-sequence", f"{reason}; {abilities}")
+
+
+def _check_packing(fault: str | None) -> None:
+    if fault:
+        raise StartupError(f"With its float32 weights packed, the model changed: {fault}. Use --dtype bfloat16.")

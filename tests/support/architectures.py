@@ -1,0 +1,123 @@
+"""The tested architectures: each one's runner, and a tiny config that keeps what is unusual about it."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+from tests.support.models import TINY
+from tests.support.tokenizers import BOS, EOS, VOCAB_SIZE, sentencepiece_tokenizer
+
+WINDOW = 24
+PAGED, PER_SEQUENCE = "paged", "per-sequence"
+
+
+class Architecture(NamedTuple):
+    model_type: str
+    runner: str
+    config: dict
+    reason: str = ""  # words that /status must give
+
+
+def paged(model_type, **config):
+    return Architecture(model_type, PAGED, TINY | config)
+
+
+def per_sequence(model_type, reason, **config):
+    return Architecture(model_type, PER_SEQUENCE, TINY | config, reason)
+
+
+IDS = {"vocab_size": VOCAB_SIZE, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": 0}
+MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LONGROPE = {
+    "original_max_position_embeddings": 32,
+    "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8},
+}
+BATCHED = "in chunks, and decoding is batched$"
+
+# fmt: off
+ARCHITECTURES = {
+    "Llama": paged("llama"),
+    "Llama with dynamic RoPE": paged("llama", rope_parameters={"rope_type": "dynamic", "factor": 4.0}),
+    "Mistral": paged("mistral", sliding_window=WINDOW),
+    "Mixtral": paged("mixtral", **EXPERTS),
+    "Qwen2": paged("qwen2"),
+    "Qwen2-MoE": paged("qwen2_moe", use_sliding_window=True, shared_expert_intermediate_size=32, **MIXED, **QWEN_EXPERTS),
+    "Qwen3": paged("qwen3", head_dim=32),
+    "Qwen3-MoE": paged("qwen3_moe", **QWEN_EXPERTS),
+    "Gemma 2": paged("gemma2", attn_logit_softcapping=2.0, query_pre_attn_scalar=8, tie_word_embeddings=False, **MIXED),
+    "Gemma 3": paged("gemma3_text", query_pre_attn_scalar=16, tie_word_embeddings=False, **MIXED),
+    "Gemma 3 with vision": Architecture("gemma3", PAGED, {
+        "text_config": TINY | MIXED | {"query_pre_attn_scalar": 16},
+        "vision_config": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
+        "mm_tokens_per_image": 4, "initializer_range": 0.2, "tie_word_embeddings": False,
+    }),
+    "Phi-3": paged("phi3"),
+    "PhiMoE": paged("phimoe", sliding_window=WINDOW, **EXPERTS),
+    "OPT": paged("opt", ffn_dim=96, word_embed_proj_dim=64, init_std=0.2),
+    "GPT-2": paged("gpt2", scale_attn_by_inverse_layer_idx=True),
+    "GPT-NeoX": paged("gpt_neox"),
+    "GLM": paged("glm", head_dim=16),
+    "GLM-4": paged("glm4", head_dim=16),
+    "gpt-oss": paged("gpt_oss", **MIXED, **EXPERTS),
+    "Granite": paged("granite", attention_multiplier=0.5),
+    "OLMo 2": paged("olmo2"),
+    "Phi-3 with LongRoPE": per_sequence("phi3", "LongRoPE.*read whole, and decoding is batched$", **LONGROPE),
+    "Llama 4": per_sequence(
+        "llama4_text", "chunked_attention.*equal lengths", head_dim=16, attention_chunk_size=WINDOW, floor_scale=40,
+        attn_scale=2.0, no_rope_layers=[1, 0], intermediate_size_mlp=96, **EXPERTS,
+    ),
+    "DeepSeek-V3": per_sequence(
+        "deepseek_v3", f"latent attention.*{BATCHED}", num_key_value_heads=4, kv_lora_rank=16, q_lora_rank=16,
+        qk_rope_head_dim=8, qk_nope_head_dim=16, v_head_dim=16, n_routed_experts=4, num_experts_per_tok=2, n_group=1,
+        topk_group=1, first_k_dense_replace=1, moe_intermediate_size=32,
+    ),
+    "Jamba": per_sequence(
+        "jamba", "linear_attention.*decoding is batched$", attn_layer_period=2, attn_layer_offset=1, num_experts=2,
+        mamba_d_state=8, use_mamba_kernels=False,
+    ),
+    "Qwen3-Next": per_sequence(
+        "qwen3_next", f"linear_attention.*{BATCHED}", layer_types=["linear_attention", "full_attention"], head_dim=16,
+        linear_key_head_dim=8, linear_value_head_dim=8, linear_num_key_heads=2, linear_num_value_heads=4,
+        shared_expert_intermediate_size=32, **QWEN_EXPERTS,
+    ),
+    "Mamba": per_sequence("mamba", "linear_attention.*decoding is batched$", state_size=8, tie_word_embeddings=False),
+    "BLOOM": per_sequence("bloom", f"AttentionInterface.*{BATCHED}", tie_word_embeddings=False),
+    "T5": Architecture("t5", PER_SEQUENCE, IDS | {
+        "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0,
+        "feed_forward_proj": "gated-gelu", "initializer_factor": 2.0,
+    }, "encoder-decoder.*decoding is batched$"),
+    "BART": Architecture("bart", PER_SEQUENCE, IDS | {
+        "d_model": 64, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 96, "decoder_ffn_dim": 96,
+        "init_std": 0.5, "tie_word_embeddings": False, "decoder_start_token_id": EOS, "forced_eos_token_id": None,
+    }, "encoder-decoder.*equal lengths"),
+    "Remote code": Architecture("remote", PER_SEQUENCE, {}, f"remote code.*{BATCHED}"),
+}
+# fmt: on
+
+
+def save(folder, name, **changes):
+    """Write a random model and a tokenizer to `folder`, and return the model, with eager attention."""
+    model_type, _, config, _ = ARCHITECTURES[name]
+    folder.mkdir(exist_ok=True)
+    if model_type == "remote":
+        shutil.copy(Path(__file__).with_name("remote_model.py"), folder)
+        classes = {"AutoConfig": "remote_model.ToyConfig", "AutoModelForCausalLM": "remote_model.ToyForCausalLM"}
+        stated = {"model_type": "toy", "auto_map": classes, **IDS, **changes}
+        (folder / "config.json").write_text(json.dumps(stated))
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    else:
+        config = AutoConfig.for_model(model_type, **json.loads(json.dumps(config | changes)))  # it alters its input
+    torch.manual_seed(0)
+    auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    model = auto.from_config(config, attn_implementation="eager", trust_remote_code=model_type == "remote").eval()
+    if model_type == "bart":
+        model.generation_config.forced_bos_token_id = 7
+    model.save_pretrained(folder)
+    sentencepiece_tokenizer().save_pretrained(folder)
+    return model
