@@ -105,7 +105,7 @@ def test_the_caches_stay_within_the_budget(tmp_path):
 
 def test_a_state_of_fixed_size_limits_the_batch(tmp_path):
     save(tmp_path, "Mamba")
-    state = 2 * 128 * (4 + 8) * 4  # layers * channels * (convolution + recurrence) * float32
+    state = 2 * 96 * (4 + 8) * 4  # layers * channels * (convolution + recurrence) * float32
     service = start_service(tmp_path, kv_memory=3 * state, max_batch=8, max_context=64)
     assert service.engine.scheduler.max_batch == 2
     assert 2 * state < service.handshake.deployment.kv_bytes <= 3 * state

@@ -9,6 +9,7 @@ from tests.support.engines import request, run, start_service
 from tests.support.models import greedy, random_prompt, save_tiny
 from tests.support.tokenizers import SMOL
 from workers.model.attention import plain
+from workers.model.attention.plain import attend
 from workers.model.packing import PackedLinear
 from workers.model.paged import PagedRunner
 from workers.model.probe import PROBE_PAGES, probe, take_reference
@@ -26,15 +27,15 @@ def probed(model):
 
 
 def wrong_scale(query, key, value, cache, layout, options):
-    return plain.attend(query, key, value, cache, layout, options._replace(scale=2 * options.scale))
+    return attend(query, key, value, cache, layout, options._replace(scale=2 * options.scale))
 
 
 def forgets_between_steps(query, key, value, cache, layout, options):
-    return plain.attend(query, key, value, torch.zeros_like(cache), layout, options)
+    return attend(query, key, value, torch.zeros_like(cache), layout, options)
 
 
 def wrong_only_in_decode(query, key, value, cache, layout, options):
-    result = plain.attend(query, key, value, cache, layout, options)
+    result = attend(query, key, value, cache, layout, options)
     return result.flip(0) if len(query) == len(layout.spans) else result
 
 
@@ -49,16 +50,16 @@ def raises(*arguments):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_one_reference_guards_any_number_of_candidates(tmp_path, dtype):
     reference, runner = probed(save_tiny(tmp_path).to(dtype))
-    for attend, words in [
+    for faulty, words in [
         (wrong_scale, "off by"),
         (forgets_between_steps, "off by"),
         (wrong_only_in_decode, "off by"),
         (not_finite, "not finite"),
         (raises, "RuntimeError: no kernel image"),
     ]:
-        runner.attend = [attend, attend]
+        runner.attend = [faulty, faulty]
         assert words in probe(reference, runner.logits)
-    runner.attend = [plain.attend, plain.attend]
+    runner.attend = [attend, attend]
     assert probe(reference, runner.logits) is None
 
 
@@ -73,7 +74,11 @@ def test_no_false_alarm_on_a_real_model_in_bfloat16():
     ("model_type", "config", "words"),
     [
         ("falcon", {"alibi": True}, "ALiBi"),
-        ("mimo_v2_flash", {"head_dim": 16, "v_head_dim": 8, "moe_intermediate_size": 8, "n_routed_experts": 8}, "differ"),
+        (
+            "mimo_v2_flash",
+            {"head_dim": 16, "v_head_dim": 8, "moe_intermediate_size": 8, "n_routed_experts": 8},
+            "differ",
+        ),
         ("doge", {}, "attention replaced|mask"),
         ("recurrent_gemma", {"num_hidden_layers": 3, "lru_width": 64}, "place in the batch|layers of type"),
     ],

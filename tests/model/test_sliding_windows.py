@@ -35,6 +35,14 @@ def test_the_per_sequence_runner_batches_across_the_window(tmp_path):
     assert [event["ids"] for event in events] == [greedy(model, prompt, 2 * WINDOW) for prompt in prompts]
 
 
+def test_a_window_that_only_the_cache_knows_of(tmp_path):
+    """As when a Mistral is converted to a Llama, and keeps the key in its config."""
+    model = save(tmp_path, "Llama", sliding_window=WINDOW)
+    prompts = [random_prompt(length) for length in (WINDOW - 4, 3 * WINDOW)]
+    events = run(start_service(tmp_path, step_tokens=16).engine, *(request(prompt, 12) for prompt in prompts))
+    assert [event["ids"] for event in events] == [greedy(model, prompt, 12) for prompt in prompts]
+
+
 def test_pages_behind_the_window_are_freed(tmp_path):
     """Two sequences of 400 tokens, in a cache of 160."""
     model = save(tmp_path, "Mistral")
@@ -71,7 +79,11 @@ def test_mistrals_chat_of_4303_tokens_with_a_window_of_4096(tmp_path):
     with Server("serve", tmp_path, "--devices", "cpu", "--dtype", "float32") as server:
         for cached in (0, 4288):
             reply = server.client.chat.completions.create(
-                model=str(tmp_path), messages=messages, max_tokens=12, temperature=0, logprobs=True,
+                model=str(tmp_path),
+                messages=messages,
+                max_tokens=12,
+                temperature=0,
+                logprobs=True,
                 extra_body={"ignore_eos": True},
             )
             assert (reply.usage.prompt_tokens, reply.usage.prompt_tokens_details.cached_tokens) == (4303, cached)

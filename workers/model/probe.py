@@ -1,7 +1,7 @@
 """Checks a faster way of running a model against the model's own forward pass.
 
-    reference = take_reference(model, device, context)  # before anything is packed or swapped
-    fault = probe(reference, runner.logits)  # for any candidate, as often as needed
+reference = take_reference(model, device, context)  # before anything is packed or swapped
+fault = probe(reference, runner.logits)  # for any candidate, as often as needed
 """
 
 import random

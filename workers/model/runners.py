@@ -14,7 +14,7 @@ from workers.model.per_sequence.steps import Stepper
 from workers.model.per_sequence.trial import Trial
 from workers.model.probe import PROBE_PAGES, Reference, probe, take_reference
 from workers.model.results import NOT_FINITE
-from workers.model.survey import Misfit, survey
+from workers.model.survey import Misfit, WindowOnlyInCache, survey
 from workers.model.weight_use import WeightUse
 from workers.protocol.errors import StartupError
 from workers.protocol.settings import ModelSettings
@@ -40,7 +40,8 @@ def build_engine(loaded: Loaded, settings: ModelSettings) -> Built:
                 f"The paged runner can't run {settings.model}: {misfit}. Use --runner auto or per-sequence."
             ) from misfit
         reason = f"the model can't be paged: {misfit}"
-    return _per_sequence(loaded, settings, context, reason)
+        chunks = not isinstance(misfit, WindowOnlyInCache)
+    return _per_sequence(loaded, settings, context, reason, chunks)
 
 
 def _paged(loaded: Loaded, settings: ModelSettings, context: int) -> Built:
@@ -65,6 +66,8 @@ def _fit_paged(loaded: Loaded, settings: ModelSettings, context: int, use: Weigh
     if model.is_remote_code() and settings.runner != "paged":
         raise Misfit("it is remote code, which a short probe can't vouch for")
     layers = survey(model, device)
+    if (traits.cache_window(model.config) or context) < context and not any(layer.window for layer in layers):
+        raise WindowOnlyInCache("its config states a sliding window that its attention masks lack")
     with use.watch():
         reference = take_reference(model, device, context)
     if any(logits.isnan().any() for logits in reference.logits):
@@ -79,13 +82,13 @@ def _fit_paged(loaded: Loaded, settings: ModelSettings, context: int, use: Weigh
     return runner, reference
 
 
-def _per_sequence(loaded: Loaded, settings: ModelSettings, context: int, reason: str) -> Built:
+def _per_sequence(loaded: Loaded, settings: ModelSettings, context: int, reason: str, chunks: bool = True) -> Built:
     model = loaded.model
     stepper = Stepper(model, loaded.input_device)
     use = WeightUse(model)
     with use.watch():
         trial = Trial(stepper, context)
-        abilities = trial.abilities()
+        abilities = trial.abilities(chunks)
     if layers := use.only_called:
         packing.pack(model, layers)
         _check_packing(trial.fault(abilities))

@@ -26,6 +26,10 @@ class Misfit(Exception):
     """The paged runner can't run this model. The message says why."""
 
 
+class WindowOnlyInCache(Misfit):
+    """Under `generate()` such a model sees all of its prompt at first, and only a window from then on."""
+
+
 @dataclass(frozen=True)
 class Layer:
     """One attention call, as the model really makes it."""
@@ -73,16 +77,15 @@ def survey(model: Any, device: torch.device) -> list[Layer]:
     return layers
 
 
-def _mask(mask_function: Callable[..., Tensor], device: torch.device, local_size: int | None = None, **_: Any) -> Mask:
-    """The model builds each layer's mask from its config. Try the mask's rule on a query two windows in."""
-    position = 2 * (local_size or 8)
-    keys = torch.arange(position + 2, device=device)
+def _mask(
+    mask_function: Callable[..., Tensor], device: torch.device, local_size: int | None = None, **_: Any
+) -> Mask | None:
+    """transformers gives this the rule and the window that the model took from its config."""
+    keys = torch.arange(COPIES, device=device)
     zero = keys.new_zeros(1)
-    distance = position - keys
-    expected = (distance >= 0) & (distance < (local_size or len(keys)))
-    if not (mask_function(zero, zero, zero + position, keys) == expected).all():
-        return Mask(0)  # no fault yet, since some models build masks that no layer uses
-    return Mask(local_size)
+    distance = keys[:, None] - keys
+    causal = (distance >= 0) & (distance < (local_size or COPIES))
+    return Mask(local_size) if (mask_function(zero, zero, keys[:, None], keys) == causal).all() else None
 
 
 def _attention(
@@ -107,7 +110,7 @@ def _attention(
         if (each - each[:, :, :1]).norm() > ALIKE * each.norm():
             raise Misfit("a token's place in the batch matters to it")
     # The mask has the last word: some models pass no window although they have one, and some the reverse.
-    if not isinstance(attention_mask, Mask) or attention_mask.window == 0:
+    if not isinstance(attention_mask, Mask):
         raise Misfit("its attention mask is neither causal nor a sliding window")
     note(Layer(key.shape[1], key.shape[3], key.dtype, key.device, attention_mask.window))
     return torch.zeros_like(query).transpose(1, 2), None

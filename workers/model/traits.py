@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from transformers import DynamicCache
+
 PAGED_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
@@ -25,6 +27,12 @@ def ignores_position_ids(config: Any) -> bool:
     return bool(getattr(config.get_text_config(), "attn_temperature_tuning", False))
 
 
+def cache_window(config: Any) -> int | None:
+    """The fewest tokens that a layer of transformers' own cache would keep."""
+    layers = DynamicCache(config=config).layers
+    return min((layer.sliding_window for layer in layers if getattr(layer, "is_sliding", False)), default=None)
+
+
 def paged_obstacle(config: Any, context: int) -> str | None:
     """Why the paged runner can't run this model, as far as its config tells."""
     text = config.get_text_config()
@@ -32,6 +40,8 @@ def paged_obstacle(config: Any, context: int) -> str | None:
         return "it is an encoder-decoder"
     if others := set(getattr(text, "layer_types", None) or ()) - PAGED_LAYER_TYPES:
         return f"it has layers of type {', '.join(sorted(others))}"
+    if getattr(text, "attention_chunk_size", None):
+        return "it has chunked attention"
     if getattr(text, "kv_lora_rank", None):
         return "it has latent attention"
     if getattr(text, "alibi", False):

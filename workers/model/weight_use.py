@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 
 class WeightUse(TorchFunctionMode):
@@ -57,10 +56,18 @@ class WeightUse(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **kwargs or {})
-        # Asking a weight for its type, shape or device yields no tensor, and works on a packed layer too.
-        if self._running is None and any(isinstance(each, Tensor) for each in tree_leaves(result)):
-            self._read.update(self._owners[id(each)] for each in tree_leaves((args, kwargs)) if id(each) in self._owners)
+        if self._running is None:
+            used = [
+                self._owners[id(each)] for each in _flat([args, *(kwargs or {}).values()]) if id(each) in self._owners
+            ]
+            # Asking a weight for its type, shape or device yields no tensor, and works on a packed layer too.
+            if used and any(isinstance(each, Tensor) for each in _flat(result)):
+                self._read.update(used)
         return result
+
+
+def _flat(value: Any) -> list[Any]:
+    return [leaf for each in value for leaf in _flat(each)] if isinstance(value, list | tuple) else [value]
 
 
 def _is_plain(weight: Tensor) -> bool:

@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from workers.engine.sequence import Sequence
 from workers.protocol.errors import StartupError
 
-CACHE_NAMES = ("cache", "past_key_values")  # much remote code still has the older one
+CACHE_NAMES = ("cache", "past_key_values", "state")  # much remote code still has the second, and RWKV the third
 
 
 @dataclass
@@ -84,7 +84,8 @@ class Stepper:
         if "cache" in inputs:
             inputs[self._passed_as] = inputs.pop("cache")
         output = self.model(**inputs | {"return_dict": True})
-        state.cache = next((value for name, value in output.items() if cached and name in CACHE_NAMES), None)
+        if cached:  # most models return their cache, and some only update it
+            state.cache = next((value for name, value in output.items() if name in CACHE_NAMES), state.cache)
         state.seen = 0 if state.cache is None else length
 
         logits: Tensor = output.logits

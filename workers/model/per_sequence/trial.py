@@ -41,9 +41,10 @@ class Trial:
         if self._expected.isnan().any():
             raise StartupError(NOT_FINITE)
 
-    def abilities(self) -> Abilities:
+    def abilities(self, chunks: bool) -> Abilities:
+        """The most that is exact. `chunks` is False if they are already known not to be."""
         # A piece of a prompt can't know which side of LongRoPE's switch the whole will end on.
-        chunks = not self.stepper.has_encoder and self.rope_switch is None and self._carries_state()
+        chunks = chunks and not self.stepper.has_encoder and self.rope_switch is None and self._carries_state()
         best = Abilities(True, chunks, "equal" if self._counts_positions() else "any")
         if not self.fault(best):
             return best
