@@ -111,6 +111,12 @@ def test_faults_smaller_than_rounding_are_found_in_bfloat16(tmp_path, name, word
     assert words in start_service(tmp_path, dtype="bfloat16").handshake.deployment.runner_reason
 
 
+def test_a_model_that_keeps_its_state_in_its_modules_gets_no_cache(tmp_path):
+    """Or one request would read another's state, by less than the probe allows for in 16 bits."""
+    save_tiny(tmp_path, "recurrent_gemma", num_hidden_layers=3, lru_width=64)
+    assert "no usable cache" in start_service(tmp_path, dtype="bfloat16").handshake.deployment.runner_reason
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="nothing is packed without oneDNN")
 def test_only_layers_whose_weights_are_never_read_are_packed(tmp_path):
     def packed(model):

@@ -47,7 +47,9 @@ ARCHITECTURES = {
     "Mistral": paged("mistral", sliding_window=WINDOW),
     "Mixtral": paged("mixtral", **EXPERTS),
     "Qwen2": paged("qwen2"),
-    "Qwen2-MoE": paged("qwen2_moe", use_sliding_window=True, shared_expert_intermediate_size=32, **MIXED, **QWEN_EXPERTS),
+    "Qwen2-MoE": paged(
+        "qwen2_moe", use_sliding_window=True, shared_expert_intermediate_size=32, **MIXED, **QWEN_EXPERTS,
+    ),
     "Qwen3": paged("qwen3", head_dim=32),
     "Qwen3-MoE": paged("qwen3_moe", **QWEN_EXPERTS),
     "Gemma 2": paged("gemma2", attn_logit_softcapping=2.0, query_pre_attn_scalar=8, tie_word_embeddings=False, **MIXED),
@@ -94,7 +96,7 @@ ARCHITECTURES = {
     }, "encoder-decoder.*decoding is batched$"),
     "BART": Architecture("bart", PER_SEQUENCE, IDS | {
         "d_model": 64, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 96, "decoder_ffn_dim": 96,
-        "init_std": 0.5, "tie_word_embeddings": False, "decoder_start_token_id": EOS, "forced_eos_token_id": None,
+        "init_std": 0.15, "scale_embedding": True, "tie_word_embeddings": False, "decoder_start_token_id": EOS, "forced_eos_token_id": None,
     }, "encoder-decoder.*equal lengths"),
     "Remote code": Architecture("remote", PER_SEQUENCE, {}, f"remote code.*{BATCHED}"),
 }

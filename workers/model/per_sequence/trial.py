@@ -43,6 +43,8 @@ class Trial:
 
     def abilities(self, chunks: bool) -> Abilities:
         """The most that is exact. `chunks` is False if they are already known not to be."""
+        if self._leaks():
+            return Abilities()
         # A piece of a prompt can't know which side of LongRoPE's switch the whole will end on.
         chunks = chunks and not self.stepper.has_encoder and self.rope_switch is None and self._carries_state()
         best = Abilities(True, chunks, "equal" if self._counts_positions() else "any")
@@ -104,7 +106,26 @@ class Trial:
             {device: max(0, small[device] - base * size) for device, size in growth.items()},
         )
 
-    # The next two faults can be smaller than 16-bit rounding, so comparing with the reference isn't enough.
+    # The next three faults can be smaller than 16-bit rounding, so comparing with the reference isn't enough.
+
+    def _leaks(self) -> bool:
+        """Whether one sequence changes another, as when a model keeps its state in its modules."""
+        runner = PerSequenceRunner(self.stepper, Abilities(caches=True))
+
+        def decode(interrupted: bool) -> Tensor:
+            sequence, other, *_ = self._sequences(0)
+            for each in [sequence, other] if interrupted else [sequence]:
+                self._last_logits(runner, [each])
+            sequence.tokens.append(sequence.tokens[0])
+            return self._last_logits(runner, [sequence]).float().cpu()
+
+        try:
+            # The shapes are the same each time, and so is the rounding, unless the device doesn't repeat itself.
+            alone = decode(False)
+            return bool(difference(alone, decode(True), False) and not difference(alone, decode(False), False))
+        except Exception:
+            log.debug("Could not decode with a cache", exc_info=True)
+            return True
 
     def _counts_positions(self) -> bool:
         """Whether the model takes positions from its cache's length, which padding would change."""
@@ -115,22 +136,24 @@ class Trial:
     def _carries_state(self) -> bool:
         """Some recurrent layers start afresh when given several tokens. Spoil their state, and see if it matters."""
         runner = PerSequenceRunner(self.stepper, Abilities(caches=True, chunks=True))
-        for name in RECURRENT:
-            sequence = self._sequences(DECODE_STEPS)[-1]
-            try:
-                runner.logits([Chunk(sequence, len(sequence.tokens) - 2)])
-                layers = getattr(sequence.state.cache, "layers", ())
-                if not (held := list(_tensors([getattr(layer, name, None) for layer in layers], set()))):
-                    continue
-                with torch.inference_mode():
-                    for tensor in held:
-                        tensor.fill_(1000)
-                if not difference(self._expected[-1:], self._last_logits(runner, [sequence]), coarse=True):
-                    return False
-            except Exception:
-                log.debug("Could not read a prompt in chunks", exc_info=True)
-                return False
-        return True
+
+        @torch.inference_mode()
+        def second_chunk(spoiled: str) -> Tensor | None:
+            sequence = self._sequences(0)[-1]
+            runner.logits([Chunk(sequence, len(sequence.tokens) - 2)])
+            layers = getattr(sequence.state.cache, "layers", ())
+            held = list(_tensors([getattr(layer, spoiled, None) for layer in layers], set()))
+            for tensor in held:
+                tensor.fill_(1000)
+            return self._last_logits(runner, [sequence]).float().cpu() if held or not spoiled else None
+
+        try:
+            spoilt = [logits for name in RECURRENT if (logits := second_chunk(name)) is not None]
+            sound = second_chunk("") if spoilt else None
+        except Exception:
+            log.debug("Could not read a prompt in chunks", exc_info=True)
+            return False
+        return sound is None or all(difference(sound, logits, coarse=True) for logits in spoilt)
 
     def _sequences(self, steps: int) -> list[Sequence]:
         cases = zip(self._tokens, CASES, strict=True)
