@@ -96,7 +96,8 @@ ARCHITECTURES = {
     }, "encoder-decoder.*decoding is batched$"),
     "BART": Architecture("bart", PER_SEQUENCE, IDS | {
         "d_model": 64, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 96, "decoder_ffn_dim": 96,
-        "init_std": 0.15, "scale_embedding": True, "tie_word_embeddings": False, "decoder_start_token_id": EOS, "forced_eos_token_id": None,
+        "init_std": 0.15, "scale_embedding": True, "tie_word_embeddings": False, "decoder_start_token_id": EOS,
+        "forced_eos_token_id": None,
     }, "encoder-decoder.*equal lengths"),
     "Remote code": Architecture("remote", PER_SEQUENCE, {}, f"remote code.*{BATCHED}"),
 }

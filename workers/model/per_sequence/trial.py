@@ -122,7 +122,9 @@ class Trial:
         try:
             # The shapes are the same each time, and so is the rounding, unless the device doesn't repeat itself.
             alone = decode(False)
-            return bool(difference(alone, decode(True), False) and not difference(alone, decode(False), False))
+            return bool(difference(alone, decode(True), coarse=False)) and not difference(
+                alone, decode(False), coarse=False
+            )
         except Exception:
             log.debug("Could not decode with a cache", exc_info=True)
             return True
@@ -153,7 +155,7 @@ class Trial:
         except Exception:
             log.debug("Could not read a prompt in chunks", exc_info=True)
             return False
-        return sound is None or all(difference(sound, logits, coarse=True) for logits in spoilt)
+        return sound is None or all(difference(sound, logits, coarse=False) for logits in spoilt)
 
     def _sequences(self, steps: int) -> list[Sequence]:
         cases = zip(self._tokens, CASES, strict=True)
