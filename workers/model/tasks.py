@@ -32,7 +32,14 @@ def detect_task(config: Any, folder: Path, settings: ModelSettings) -> Task:
 
 def auto_class(task: Task, config: Any) -> Any:
     if task == "generate":
-        return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        if config.is_encoder_decoder:
+            return transformers.AutoModelForSeq2SeqLM
+        if config.model_type not in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:  # multimodal: its text part is served
+            if config.model_type in known.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+                return transformers.AutoModelForImageTextToText
+            if config.model_type in known.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:  # where the audio ones are
+                return transformers.AutoModelForSeq2SeqLM
+        return transformers.AutoModelForCausalLM
     if task == "embed":
         return transformers.AutoModelForTextEncoding if config.model_type in T5_FAMILY else transformers.AutoModel
     return getattr(transformers, f"AutoModel{HEADS[task]}")
