@@ -84,6 +84,14 @@ def test_an_encoder_decoder_scores_its_answer_but_not_its_prompt(served):
     assert [logprob for logprob, _ in event["logprobs"]] == pytest.approx(truth.amax(-1).tolist(), abs=1e-3)
 
 
+def test_only_relative_positions_allow_a_longer_context_than_the_config_states(tmp_path):
+    save(tmp_path / "t5", "T5", n_positions=64)
+    assert start_service(tmp_path / "t5", max_context=128).handshake.max_context == 128
+    save(tmp_path / "bart", "BART", max_position_embeddings=64)
+    with pytest.raises(StartupError, match="allows at most 64"):
+        start_service(tmp_path / "bart", max_context=128)
+
+
 def test_the_caches_stay_within_the_budget(tmp_path):
     model = save(tmp_path, "Llama")
     budget = 192 * 1024

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 from tests.support.models import TINY
 from tests.support.tokenizers import BOS, EOS, VOCAB_SIZE, sentencepiece_tokenizer
@@ -38,6 +38,7 @@ LONGROPE = {
     "original_max_position_embeddings": 32,
     "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8},
 }
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 BATCHED = "in chunks, and decoding is batched$"
 
 # fmt: off
@@ -56,9 +57,10 @@ ARCHITECTURES = {
     "Gemma 3": paged("gemma3_text", query_pre_attn_scalar=16, tie_word_embeddings=False, **MIXED),
     "Gemma 3 with vision": Architecture("gemma3", PAGED, {
         "text_config": TINY | MIXED | {"query_pre_attn_scalar": 16},
-        "vision_config": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
+        "vision_config": VISION,
         "mm_tokens_per_image": 4, "initializer_range": 0.2, "tie_word_embeddings": False,
     }),
+    "LLaVA": Architecture("llava", PAGED, {"text_config": TINY | {"model_type": "llama"}, "vision_config": VISION}),
     "Phi-3": paged("phi3"),
     "PhiMoE": paged("phimoe", sliding_window=WINDOW, **EXPERTS),
     "OPT": paged("opt", ffn_dim=96, word_embed_proj_dim=64, init_std=0.2),
@@ -118,6 +120,7 @@ def save(folder, name, **changes):
         config = AutoConfig.for_model(model_type, **json.loads(json.dumps(config | changes)))  # it alters its input
     torch.manual_seed(0)
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    auto = AutoModelForImageTextToText if model_type == "llava" else auto
     model = auto.from_config(config, attn_implementation="eager", trust_remote_code=model_type == "remote").eval()
     if model_type == "bart":
         model.generation_config.forced_bos_token_id = 7
