@@ -96,6 +96,10 @@ ARCHITECTURES = {
         "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0,
         "feed_forward_proj": "gated-gelu", "initializer_factor": 2.0,
     }, "encoder-decoder.*decoding is batched$"),
+    "T5Gemma": Architecture("t5gemma", PER_SEQUENCE, IDS | {
+        "encoder": TINY | MIXED, "decoder": TINY | MIXED | {"cross_attention_hidden_size": 64},
+        "initializer_range": 0.2, "tie_word_embeddings": False,
+    }, "encoder-decoder.*decoding is batched$"),
     "BART": Architecture("bart", PER_SEQUENCE, IDS | {
         "d_model": 64, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 96, "decoder_ffn_dim": 96,
         "init_std": 0.15, "scale_embedding": True, "tie_word_embeddings": False, "decoder_start_token_id": EOS,

@@ -103,7 +103,8 @@ class Stepper:
         config = self.model.config.get_text_config(decoder=True)
         with self.device:  # an empty cache holds a few counters, which transformers makes on the default device
             cache = DynamicCache(config=config)
-            return EncoderDecoderCache(cache, DynamicCache(config=config)) if self.has_encoder else cache
+            # Cross-attention sees the whole prompt, whatever window the config gives the decoder.
+            return EncoderDecoderCache(cache, DynamicCache()) if self.has_encoder else cache
 
 
 def _cache_name(function: Any) -> str:
