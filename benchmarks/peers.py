@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ class Entrant:
     workloads: tuple[str, ...] = ("single", "batch", "agent")
 
 
-def entrants(model: str, scratch: Path, requests: int | None) -> Iterator[Entrant]:
+def entrants(model: str, scratch: Path, requests: int | None, llamas: list[str]) -> Iterator[Entrant]:
     """Those that are installed. `requests` shortens every workload to that many for each client."""
 
     def served(command: list[str], ready: str, **fields: Any) -> Any:
@@ -47,10 +48,10 @@ def entrants(model: str, scratch: Path, requests: int | None) -> Iterator[Entran
     workloads = ("single", "batch", "agent") if _has_bf16() else ("single",)
     yield Entrant("generate()", "bfloat16", partial(_generate, model, "bfloat16"), workloads)
 
-    if shutil.which("llama-server") and importlib.util.find_spec("gguf"):
-        for kind in ("F16", "Q8_0"):
-            for options in LLAMA_OPTIONS:
-                yield Entrant(f"llama.cpp {kind}", options, partial(_llama, model, scratch, kind, options, requests))
+    if importlib.util.find_spec("gguf") and shutil.which("llama-quantize"):
+        for program, kind, options in product(llamas, ("F16", "Q8_0"), LLAMA_OPTIONS):
+            start = partial(_llama, [program, *options.split()], model, scratch, kind, requests)
+            yield Entrant(f"llama.cpp {kind}", f"{program} {options}", start, LLAMA_OPTIONS[options])
 
     if importlib.util.find_spec("fastapi"):
         command = [str(Path(sys.executable).with_name("transformers")), "serve", model, "--device", "cpu"]
@@ -61,7 +62,7 @@ def entrants(model: str, scratch: Path, requests: int | None) -> Iterator[Entran
             yield Entrant("transformers serve", options, start, workloads)
 
 
-LLAMA_OPTIONS = ["--flash-attn on", "--flash-attn off"]
+LLAMA_OPTIONS = {"--flash-attn on": ("single", "batch", "agent")}
 TRANSFORMERS_OPTIONS = {
     "--dtype bfloat16": ("single",),
     "--dtype float32 --continuous-batching --cb-block-size 32 --cb-num-blocks 1024 --cb-max-batch-tokens 256": (
@@ -89,13 +90,15 @@ def _served(
         yield run
 
 
-def _llama(model: str, scratch: Path, kind: str, options: str, requests: int | None) -> AbstractContextManager[Measure]:
+def _llama(
+    program: list[str], model: str, scratch: Path, kind: str, requests: int | None
+) -> AbstractContextManager[Measure]:
     half, weights = scratch / "F16.gguf", scratch / f"{kind}.gguf"
     if not half.exists():
         subprocess.run([sys.executable, "-m", "benchmarks.to_gguf", model, half], check=True, capture_output=True)
     if not weights.exists():
         subprocess.run(["llama-quantize", half, weights, kind], check=True, capture_output=True)
-    command = ["llama-server", "--offline", "--host", "127.0.0.1", "--model", str(weights), *options.split()]
+    command = [*program, "--offline", "--host", "127.0.0.1", "--model", str(weights)]
     command += [
         "--threads",
         str(psutil.cpu_count(logical=False)),

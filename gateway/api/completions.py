@@ -42,6 +42,8 @@ async def completions(call: Call) -> Response:
     if body.best_of not in (None, body.n):
         raise ApiError("`best_of` is not supported. Use `n` with `logprobs`, and choose yourself.", "best_of")
     model = await call.services.fleet.ready_model(body.model, ["generate"])
+    if body.echo and body.logprobs is not None and not model.handshake.continues_prompt:
+        raise ApiError("An encoder-decoder gives its prompt no logprobs. Leave out `echo` or `logprobs`.", "echo")
     prompts = await _encode(model, body.prompt)
     generation = prepare(
         call,

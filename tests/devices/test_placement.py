@@ -107,7 +107,7 @@ def test_what_does_not_fit_is_refused_unless_offload_is_asked_for(monkeypatch, l
 def test_a_cpu_without_room_for_float32_gets_bfloat16(monkeypatch, llama):
     for ram, dtype in ((64, "float32"), (24, "bfloat16")):
         describe_machine(monkeypatch, ram=ram)
-        assert prepare(*launches(llama["8b"]))[1] == dtype
+        assert prepare(*launches(llama["8b"], eager=True))[1] == dtype  # the native kernels always take bfloat16
 
 
 @given(

@@ -33,9 +33,21 @@ def answer(request):
 
 
 class Bench:
-    def __init__(self, pages, page_size=4, window=None, max_batch=8, step_tokens=64, stages=1, share=True):
+    def __init__(
+        self,
+        pages,
+        page_size=4,
+        window=None,
+        max_batch=8,
+        step_tokens=64,
+        stages=1,
+        share=True,
+        free_rows=0,
+        ahead=False,
+    ):
         self.cache = KVCache(pages, page_size, window, share)
-        self.scheduler = Scheduler(self.cache, max_batch, step_tokens, stages)
+        self.scheduler = Scheduler(self.cache, max_batch, step_tokens, stages, free_rows)
+        self.ahead = ahead and stages == 1
         self.slots = {}
         self.events = {}
         self.in_flight = deque()
@@ -51,6 +63,9 @@ class Bench:
         while len(self.in_flight) < self.scheduler.stages and (batch := self.scheduler.schedule()):
             tokens = sum(chunk.stop - chunk.start for chunk in batch)
             assert tokens <= max(self.scheduler.step_tokens, self.scheduler.max_batch)
+            self.in_flight.append(batch)
+        if self.ahead and len(self.in_flight) == 1 and (batch := self.scheduler.schedule_after(self.in_flight[0])):
+            assert all(self.in_flight[0][chunk.follows].sequence is chunk.sequence for chunk in batch)
             self.in_flight.append(batch)
         self.check_pages()
         if not self.in_flight:
@@ -71,14 +86,15 @@ class Bench:
     def compute(self, chunk):
         sequence, size = chunk.sequence, self.cache.page_size
         self.computed += chunk.stop - chunk.start
+        tokens = sequence.tokens + chunk.guesses
         for position in range(max(0, chunk.start - (self.cache.window or 10**9) + 1), chunk.stop):
             page = sequence.pages[position // size]
             assert page != SPARE_PAGE
             if position >= chunk.start:
                 assert self.cache.pool.holders[page] == 1, "wrote to a shared page"
-                self.slots[page, position % size] = sequence.tokens[: position + 1]
-            assert self.slots[page, position % size] == sequence.tokens[: position + 1]
-        ids = [next_token(sequence.tokens)] if chunk.samples else []
+                self.slots[page, position % size] = tokens[: position + 1]
+            assert self.slots[page, position % size] == tokens[: position + 1]
+        ids = [next_token(chunk.history(at)) for at in chunk.logit_positions if at not in chunk.scores]
         return Result(ids, prompt_logprobs=[(position, []) for position in chunk.scores])
 
     def check_pages(self):
@@ -118,10 +134,20 @@ def benches(draw):
         draw(st.integers(1, 3)),
         draw(st.sampled_from([True, True, False])),
     )
-    return Bench(pages, page_size, window, max_batch, step_tokens, stages, share)
+    return Bench(
+        pages,
+        page_size,
+        window,
+        max_batch,
+        step_tokens,
+        stages,
+        share,
+        draw(st.sampled_from([0, 3, 12])),
+        draw(st.booleans()),
+    )
 
 
-@settings(max_examples=400)
+@settings(max_examples=700)
 @given(benches(), st.lists(st.tuples(requests, st.integers(0, 4), st.none() | st.integers(0, 40)), max_size=14))
 def test_every_request_gets_its_own_answer_and_no_page_leaks(bench, arrivals):
     cancelled = set()

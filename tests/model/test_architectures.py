@@ -15,15 +15,17 @@ ANSWER = 12
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_greedy_tokens_in_a_mixed_batch_with_chunked_prefill(tmp_path, name):
+@pytest.mark.parametrize("eager", [False, True])
+def test_greedy_tokens_in_a_mixed_batch_with_chunked_prefill(tmp_path, name, eager):
     model = save(tmp_path, name)
     # The toy's cache has the older name, which generate() doesn't pass on.
     expected = [greedy(model, prompt, ANSWER, use_cache=name != "Remote code") for prompt in PROMPTS]
     assert len({token for ids in expected for token in ids}) > 2 * len(PROMPTS), "too dull a model to show a fault"
 
-    service = start_service(tmp_path, step_tokens=20, trust_remote_code=name == "Remote code")
+    service = start_service(tmp_path, step_tokens=20, eager=eager, trust_remote_code=name == "Remote code")
     deployment = service.handshake.deployment
     assert deployment.runner == ARCHITECTURES[name].runner, deployment.runner_reason
+    assert not any("start-up check" in warning for warning in deployment.warnings)
     assert re.search(ARCHITECTURES[name].reason, deployment.runner_reason)
     assert [event["ids"] for event in run(service.engine, *(request(each, ANSWER) for each in PROMPTS))] == expected
     assert service.engine.stats.kv_usage == 0

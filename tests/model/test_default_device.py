@@ -52,9 +52,10 @@ def test_the_check_sees_a_stray_tensor():
     ("name", "runner"),
     [("Llama", "paged"), ("Gemma 2", "paged"), ("Gemma 2", "per-sequence"), ("Jamba", "auto"), ("T5", "auto")],
 )
-def test_no_tensor_of_a_step_is_made_on_the_default_device(tmp_path, name, runner):
+@pytest.mark.parametrize("eager", [False, True])
+def test_no_tensor_of_a_step_is_made_on_the_default_device(tmp_path, name, runner, eager):
     save(tmp_path, name)
-    engine = start_service(tmp_path, runner=runner, step_tokens=32).engine
+    engine = start_service(tmp_path, runner=runner, step_tokens=32, eager=eager).engine
     requests = [
         request(random_prompt(40), 4),
         request(random_prompt(9), 6, min_tokens=6, stop_ids=[2], logprobs=2, **OPTIONS),

@@ -10,7 +10,7 @@ from tests.support.models import greedy, random_prompt, save_tiny
 from tests.support.tokenizers import SMOL
 from workers.model.attention import plain
 from workers.model.attention.plain import attend
-from workers.model.packing import PackedLinear
+from workers.model.onednn import PackedLinear
 from workers.model.paged import PagedRunner
 from workers.model.probe import PROBE_PAGES, probe, take_reference
 from workers.model.survey import survey
@@ -123,8 +123,8 @@ def test_only_layers_whose_weights_are_never_read_are_packed(tmp_path):
         return {name for name, module in model.named_modules() if isinstance(module, PackedLinear)}
 
     save(tmp_path / "toy", "Remote code")
-    toy = start_service(tmp_path / "toy", trust_remote_code=True).engine.runner.stepper.model
+    toy = start_service(tmp_path / "toy", trust_remote_code=True, eager=True).engine.runner.stepper.model
     assert packed(toy) == {"layers.0.qkv", "layers.1.qkv", "lm_head"}
 
     save_tiny(tmp_path / "tied", tie_word_embeddings=True)
-    assert len(packed(start_service(tmp_path / "tied").engine.runner.model)) == 2 * 7 + 1
+    assert len(packed(start_service(tmp_path / "tied", eager=True).engine.runner.model)) == 2 * 7 + 1

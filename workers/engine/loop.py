@@ -18,8 +18,13 @@ class Runner(Protocol):
         """Compute the chunks and sample. With several stages, that many threads call this at once."""
 
 
+Launch = Callable[[list[Chunk]], Callable[[], list[Result]]]  # queues a step, and returns the way to wait for it
+
+
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, launch: Launch | None = None) -> None:
+        """With `launch`, each step is prepared and queued while the device still works on the one before."""
+        self.launch = launch
         self.scheduler = scheduler
         self.runner = runner
         self.stats = scheduler.stats()  # replaced whole, so any thread may read it
@@ -50,13 +55,20 @@ class Engine:
         """Put a batch in flight on every stage, and finish the oldest. Returns False if there is no work."""
         while not self._inbox.empty():
             self._inbox.get()()
+        self._step_began = time.monotonic()
         while len(self._in_flight) < self.scheduler.stages and (batch := self.scheduler.schedule()):
             self._in_flight.append((batch, self._launch(batch)))
+        if (
+            self.launch
+            and len(self._in_flight) == 1
+            and (batch := self.scheduler.schedule_after(self._in_flight[0][0]))
+        ):
+            self._in_flight.append((batch, self.launch(batch)))
         self.stats = self.scheduler.stats()
         if not self._in_flight:
+            self._step_began = None
             return False
         batch, wait = self._in_flight.popleft()
-        self._step_began = time.monotonic()
         events = self.scheduler.complete(batch, wait())
         self._step_began = None
         self.stats = self.scheduler.stats()
@@ -65,6 +77,8 @@ class Engine:
         return True
 
     def _launch(self, batch: list[Chunk]) -> Callable[[], list[Result]]:
+        if self.launch:
+            return self.launch(batch)
         if self._stages is None:
             return partial(self.runner.run, batch)  # on this thread, whose OpenMP pool is already warm
         future: Future[list[Result]] = self._stages.submit(self.runner.run, batch)

@@ -8,6 +8,7 @@ import time
 from collections import deque
 
 from workers.engine.cache import KVCache
+from workers.engine.lookup import count_right, guess
 from workers.engine.sequence import Chunk, Result, Sequence
 from workers.protocol.messages import Event, Finish, Stats
 
@@ -15,11 +16,12 @@ MAX_SCORED = 256  # prompt positions scored in one step; each costs a whole row 
 
 
 class Scheduler:
-    def __init__(self, cache: KVCache, max_batch: int, step_tokens: int, stages: int = 1) -> None:
+    def __init__(self, cache: KVCache, max_batch: int, step_tokens: int, stages: int = 1, free_rows: int = 0) -> None:
         self.cache = cache
         self.max_batch = max_batch
         self.step_tokens = step_tokens
         self.stages = stages  # how many batches are in flight at once
+        self.free_rows = min(free_rows, step_tokens)  # a step with fewer rows is filled up with guesses
         self.running: list[Sequence] = []  # oldest first, and all older than those waiting
         self.waiting: deque[Sequence] = deque()
         self._computing: set[bytes] = set()  # hashes of the pages that batches in flight are filling
@@ -65,10 +67,36 @@ class Scheduler:
                 break  # younger sequences must not take the pages that it is waiting for
             chunk = Chunk(sequence, count)
             scorable -= len(chunk.scores)
-            sequence.in_flight = True
-            self._computing.update(self.cache.filled(sequence, chunk.start, chunk.stop))
+            sequence.in_flight += 1
+            chunk.fills = list(self.cache.filled(sequence, chunk.start, chunk.stop))
+            self._computing.update(chunk.fills)
             batch.append(chunk)
-        return batch
+        return self._add_guesses(batch)
+
+    def schedule_after(self, batch: list[Chunk]) -> list[Chunk]:
+        """The step after `batch`, to be queued while that one still runs; or none, unless it is sure to be plain.
+
+        A sequence that turns out to have stopped wastes its row.
+        """
+        if len(batch) != len(self.running) or (self.waiting and len(batch) < self.max_batch):
+            return []
+        for chunk in batch:
+            sequence, sampling = chunk.sequence, chunk.sequence.request.sampling
+            reads_history = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
+            if sequence.finished or reads_history or not chunk.samples or chunk.scores or chunk.guesses:
+                return []
+            if len(guess(sequence, self.free_rows - len(batch))) > 1:  # checking these is worth more
+                return []
+        following = [
+            Chunk(chunk.sequence, 1, follows=row)
+            for row, chunk in enumerate(batch)
+            if chunk.sequence.generated + 1 < chunk.sequence.request.max_tokens
+        ]
+        if not all(self.cache.grow(chunk.sequence, chunk.stop) for chunk in following):
+            return []
+        for chunk in following:
+            chunk.sequence.in_flight += 1
+        return following
 
     def complete(self, batch: list[Chunk], results: list[Result]) -> list[tuple[Sequence, Event]]:
         """Take in a step's results, and return what there is to tell each client."""
@@ -76,14 +104,25 @@ class Scheduler:
         events = []
         for chunk, result in zip(batch, results, strict=True):
             sequence = chunk.sequence
-            sequence.in_flight = False
-            self._computing.difference_update(self.cache.filled(sequence, chunk.start, chunk.stop))
+            sequence.in_flight -= 1
+            self._computing.difference_update(chunk.fills)
             if not sequence.finished and (event := self._advance(chunk, result)):
                 events.append((sequence, event))
                 sequence.finished = "finish" in event or "error" in event
             if sequence.finished:
                 self.remove(sequence)
         return events
+
+    def _add_guesses(self, batch: list[Chunk]) -> list[Chunk]:
+        spare = self.free_rows - sum(chunk.stop - chunk.start for chunk in batch)
+        for index, chunk in enumerate(batch if spare > 0 else []):
+            sequence = chunk.sequence
+            guesses = guess(sequence, spare) if _is_decoding(sequence) else []
+            if guesses and self.cache.grow(sequence, chunk.stop + len(guesses)):
+                batch[index] = Chunk(sequence, 1, guesses)
+                batch[index].fills = chunk.fills
+                spare -= len(guesses)
+        return batch
 
     def _admit(self) -> bool:
         """Start the oldest waiting sequence, if its prompt fits beside the prompts already begun."""
@@ -131,11 +170,15 @@ class Scheduler:
         if result.error is not None:
             return Event(error=result.error)
         sequence.prompt_logprobs += result.prompt_logprobs
-        self.cache.advance(sequence, chunk.stop)
         if chunk.stop < len(sequence.tokens):
+            self.cache.advance(sequence, chunk.stop)
             return None
 
-        event = Event(ids=result.ids)
+        right = count_right(chunk.guesses, result.ids, request.stop_ids)
+        self._totals.guessed_tokens += len(chunk.guesses)
+        self._totals.accepted_tokens += right
+        ids = result.ids[: right + 1]
+        event = Event(ids=ids)
         if sequence.generated == len(request.generated):
             self._totals.prompt_tokens += len(request.prompt)
             event["cached_tokens"] = min(sequence.cached_tokens, len(request.prompt))
@@ -143,9 +186,10 @@ class Scheduler:
             if request.score_prompt:
                 event["prompt_logprobs"] = sequence.prompt_logprobs
         if request.logprobs is not None:
-            event["logprobs"] = result.logprobs
-        sequence.tokens += result.ids
-        self._totals.generation_tokens += len(result.ids)
+            event["logprobs"] = result.logprobs[: len(ids)]
+        sequence.tokens += ids
+        self.cache.advance(sequence, chunk.stop - len(chunk.guesses) + right)
+        self._totals.generation_tokens += len(ids)
         if finish := _finish(sequence):
             event["finish"] = finish
         return event

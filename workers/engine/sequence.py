@@ -17,13 +17,14 @@ class Sequence:
         self.pages: list[int] = []
         self.expired = 0  # how many leading pages were given back, being behind the sliding window
         self.hashes: list[bytes] = []  # of its full pages, worked out when first needed
+        self.packed = bytearray()  # its tokens again, for `lookup` to search
         self.state: Any = None  # for a runner that keeps a cache per sequence; dropped with the pages
         self.prompt_logprobs: list[Logprob] = []
         self.cached_tokens = 0
         self.arrived = time.monotonic()
         self.admitted: float | None = None
         self.preempted = False
-        self.in_flight = False
+        self.in_flight = 0  # steps
         self.finished = False
 
     @property
@@ -37,24 +38,38 @@ class Sequence:
 
 
 class Chunk:
-    """Positions `start` to `stop - 1` of a sequence, to be computed in one step."""
+    """Positions `start` to `stop - 1` of a sequence, to be computed in one step.
 
-    def __init__(self, sequence: Sequence, count: int) -> None:
+    `guesses` come after the sequence's last token, and each is sampled again. A chunk that `follows` a row of the
+    step in flight starts at the token which that row is about to give.
+    """
+
+    def __init__(
+        self, sequence: Sequence, count: int, guesses: list[int] | None = None, follows: int | None = None
+    ) -> None:
         self.sequence = sequence
-        self.start = sequence.computed
-        self.stop = self.start + count
+        self.guesses = guesses or []
+        self.follows = follows
+        self.start = sequence.computed if follows is None else len(sequence.tokens)
+        self.stop = self.start + count + len(self.guesses)
         owed = sequence.unscored
         self.scores = range(max(self.start, owed.start), min(self.stop, owed.stop))
-        self.samples = self.stop == len(sequence.tokens) and sequence.generated < sequence.request.max_tokens
+        self.samples = self.stop >= len(sequence.tokens) and sequence.generated < sequence.request.max_tokens
+        self.fills: list[bytes] = []  # hashes of the pages that it completes
 
     @property
     def token_ids(self) -> list[int]:
-        return self.sequence.tokens[self.start : self.stop]
+        return self.sequence.tokens[self.start : self.stop] + self.guesses
 
     @property
     def logit_positions(self) -> list[int]:
-        """The positions whose logits this step needs: the scored ones, then the sampled one."""
-        return [*self.scores, self.stop - 1] if self.samples else list(self.scores)
+        """The positions whose logits this step needs: the scored ones, then the sampled ones."""
+        return [*self.scores, *range(self.stop - 1 - len(self.guesses), self.stop if self.samples else 0)]
+
+    def history(self, position: int) -> list[int]:
+        """The tokens up to and including a sampled position. One that is not known yet reads as 0."""
+        tokens = self.sequence.tokens
+        return tokens if position < len(tokens) else tokens + (self.guesses or [0])[: position + 1 - len(tokens)]
 
 
 @dataclass

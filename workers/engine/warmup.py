@@ -17,7 +17,7 @@ def warm_up(engine: Engine, vocab_size: int, max_context: int) -> float | None:
     """Returns one stream's tokens a second. It has its own scheduler, so no counter or cached page shows it."""
     real = engine.scheduler
     cache = KVCache(real.cache.pool.size, real.cache.page_size, real.cache.window, real.cache.share_prefixes)
-    trial = Engine(Scheduler(cache, real.max_batch, real.step_tokens), engine.runner)
+    trial = Engine(Scheduler(cache, real.max_batch, real.step_tokens), engine.runner, engine.launch)
     answer = min(ANSWER_TOKENS, max_context // 2)
     prompt = [(100 + 7 * index) % vocab_size for index in range(min(PROMPT_TOKENS, max_context - answer))]
     times: list[float] = []

@@ -55,8 +55,7 @@ def size_cache(
     window: int | None,
 ) -> Capacity:
     on_cpu = all(device.type == "cpu" for device in token_bytes)
-    max_batch = _max_batch(settings, on_cpu)
-    step_tokens = settings.step_tokens or (256 if on_cpu else 2048)
+    max_batch, step_tokens = step_limits(settings, on_cpu)
     page_bytes = PAGE_SIZE * sum(token_bytes.values())
     fit = min(room[device] // (size * PAGE_SIZE) for device, size in token_bytes.items())
     longest = context if window is None else min(context, window + step_tokens + PAGE_SIZE)
@@ -97,7 +96,7 @@ def size_states(
     """For a cache per sequence. What doesn't grow is set aside for every seat, and pages count the rest."""
     seat = {device: fixed_bytes[device] + size * min(context, TYPICAL_CONTEXT) for device, size in token_bytes.items()}
     on_cpu = all(device.type == "cpu" for device in seat)
-    seats = _max_batch(settings, on_cpu)
+    seats, _ = step_limits(settings, on_cpu)
     if fixed := sum(fixed_bytes.values()):
         limits = [room[device] // size for device, size in seat.items()]
         if budget := settings.kv_memory or (CPU_KV_BYTES if on_cpu else None):
@@ -119,5 +118,6 @@ def size_states(
     return replace(capacity, pages=pages, kv_bytes=kv_bytes, warnings=warnings)
 
 
-def _max_batch(settings: ModelSettings, on_cpu: bool) -> int:
-    return settings.max_batch or (64 if on_cpu else 256)
+def step_limits(settings: ModelSettings, on_cpu: bool) -> tuple[int, int]:
+    """The most sequences and the most tokens in one step."""
+    return settings.max_batch or (64 if on_cpu else 256), settings.step_tokens or (256 if on_cpu else 2048)

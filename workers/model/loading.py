@@ -36,6 +36,7 @@ class Loaded:
     identity: str  # equal wherever the weights are: it covers their revision, adapter and quantisation
     deployment: Deployment  # as verified; what the runner decides is filled in later
     kv_room: dict[torch.device, int]  # the bytes that each device can spare for the KV cache
+    budgets: dict[torch.device, int]  # all that the worker may use of each device
     stages: int = 1  # how many batches can usefully be in flight at once
 
     @property
@@ -111,7 +112,8 @@ def load(launch: Launch) -> Loaded:
         stages=stages,
         warnings=warnings,
     )
-    return Loaded(model, skeleton.task, _identity(launch), deployment, kv_room, stages)
+    budgets = {torch_device(name): use.budget for name, use in placement.uses.items()}
+    return Loaded(model, skeleton.task, _identity(launch), deployment, kv_room, budgets, stages)
 
 
 def _read(launch: Launch, skeleton: Skeleton, dtype: str, placement: Placement) -> Any:

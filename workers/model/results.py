@@ -1,45 +1,65 @@
 """Turns a step's logits into each chunk's result: tokens, logprobs, or an error for that request alone."""
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from workers.engine.sequence import Chunk, Result
 from workers.model import sampling
-from workers.protocol.messages import Logprob
+from workers.model.transfer import Download, upload
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 NOT_FINITE = "The model's logits were not finite. If it runs in float16, try --dtype bfloat16 or float32."
 
 
-def to_results(batch: list[Chunk], logits: Tensor, draw: sampling.Draw = sampling.draw) -> list[Result]:
-    """logits: [R, vocabulary], one row for each of the chunks' `logit_positions`, in order. They are overwritten."""
-    results = [Result() for _ in batch]
-    owners = [(index, position) for index, chunk in enumerate(batch) for position in chunk.logit_positions]
-    if not owners:
-        return results
-    logits = logits.float()
-    finite = logits.amax(-1).isfinite()
+class Outcome:
+    """Making one queues all the work behind the forward pass. Only `results` waits for the device."""
 
-    # Logprobs are the model's own, from before temperature, penalties and cut-offs.
-    wanted = {row: count for row, (index, _) in enumerate(owners) if (count := _alternatives(batch[index])) is not None}
-    logprobs = _rows(logits, list(wanted)).log_softmax(-1).clamp_(min=LOWEST_LOGPROB) if wanted else None
+    def __init__(self, batch: list[Chunk], logits: Tensor, draw: sampling.Draw = sampling.draw) -> None:
+        """logits: [R, vocabulary], a row for each of the chunks' `logit_positions`, in order. They are overwritten."""
+        self._batch = batch
+        self._rows = rows = [(chunk, position) for chunk in batch for position in chunk.logit_positions]
+        logits, device = logits.float(), logits.device
+        finite = logits.amax(-1).isfinite()
 
-    tokens = {row: batch[i].sequence.tokens[at + 1] for row, (i, at) in enumerate(owners) if at in batch[i].scores}
-    sampled = {row: batch[index].sequence for row, (index, _) in enumerate(owners) if row not in tokens}
-    if sampled:
-        rows = [sampling.Row(sequence.request, sequence.tokens) for sequence in sampled.values()]
-        tokens.update(zip(sampled, sampling.sample(_rows(logits, list(sampled)), rows, draw).tolist(), strict=True))
+        # Logprobs are the model's own, from before temperature, penalties and cut-offs.
+        self._wanted = {
+            row: count for row, (chunk, _) in enumerate(rows) if (count := _alternatives(chunk)) is not None
+        }
+        wanted = list(self._wanted)
+        logprobs = _select(logits, wanted).log_softmax(-1).clamp_(min=LOWEST_LOGPROB) if wanted else None
 
-    described = {} if logprobs is None else _describe(logprobs, wanted, tokens)
-    for row, ((index, _), healthy) in enumerate(zip(owners, finite.tolist(), strict=True)):
-        result = results[index]
-        if not healthy:
-            result.error = NOT_FINITE
-        if row in sampled:
-            result.ids.append(tokens[row])
-        if row in described:
-            (result.logprobs if row in sampled else result.prompt_logprobs).append(described[row])
-    return results
+        # Each row's token: the prompt's next one where it is scored, and otherwise a sampled one.
+        sampled = [row for row, (chunk, position) in enumerate(rows) if position not in chunk.scores]
+        if sampled:
+            asks = [sampling.Row(rows[row][0].sequence.request, rows[row][0].history(rows[row][1])) for row in sampled]
+            self.tokens = drawn = sampling.sample(_select(logits, sampled), asks, draw)
+        if not sampled or len(sampled) < len(rows):
+            known = [chunk.sequence.tokens[at + 1] if at in chunk.scores else 0 for chunk, at in rows]
+            self.tokens = upload(known, device, np.int64)
+            if sampled:
+                self.tokens.index_copy_(0, upload(sampled, device, np.int64), drawn)
+
+        described: tuple[Tensor, ...] = ()
+        if logprobs is not None:
+            top = logprobs.topk(min(max(self._wanted.values()), logprobs.shape[1]))
+            described = (logprobs.gather(1, _select(self.tokens, wanted)[:, None])[:, 0], top.indices, top.values)
+        self._download = Download(finite, self.tokens, *described)
+
+    def results(self) -> list[Result]:
+        finite, tokens, *described = self._download.wait()
+        logprobs = dict(zip(self._wanted, zip(*described, strict=True), strict=True))
+        results = {chunk: Result() for chunk in self._batch}
+        for row, (chunk, position) in enumerate(self._rows):
+            result, scored = results[chunk], position in chunk.scores
+            if not finite[row]:
+                result.error = NOT_FINITE
+            if not scored:
+                result.ids.append(tokens[row])
+            if row in logprobs:
+                own, ids, values = logprobs[row]
+                top = list(zip(ids, values, strict=True))[: self._wanted[row]]
+                (result.prompt_logprobs if scored else result.logprobs).append((own, top))
+        return list(results.values())
 
 
 def _alternatives(chunk: Chunk) -> int | None:
@@ -47,12 +67,5 @@ def _alternatives(chunk: Chunk) -> int | None:
     return request.logprobs or 0 if request.score_prompt else request.logprobs
 
 
-def _rows(logits: Tensor, rows: list[int]) -> Tensor:
-    return logits if len(rows) == len(logits) else logits[torch.tensor(rows, device=logits.device)]
-
-
-def _describe(logprobs: Tensor, wanted: dict[int, int], tokens: dict[int, int]) -> dict[int, Logprob]:
-    chosen = logprobs.gather(1, torch.tensor([[tokens[row]] for row in wanted], device=logprobs.device))
-    top = logprobs.topk(min(max(wanted.values()), logprobs.shape[1]))
-    columns = zip(wanted.items(), chosen.tolist(), top.indices.tolist(), top.values.tolist(), strict=True)
-    return {row: (own, list(zip(ids, values, strict=True))[:count]) for (row, count), (own,), ids, values in columns}
+def _select(tensor: Tensor, rows: list[int]) -> Tensor:
+    return tensor if len(rows) == len(tensor) else tensor.index_select(0, upload(rows, tensor.device, np.int64))

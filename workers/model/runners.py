@@ -5,19 +5,25 @@ from dataclasses import dataclass
 from workers.engine.cache import KVCache
 from workers.engine.loop import Engine
 from workers.engine.scheduler import Scheduler
-from workers.model import packing, traits
-from workers.model.capacity import Capacity, context_limit, size_cache, size_states
+from workers.model import traits
+from workers.model.capacity import Capacity, context_limit, size_cache, size_states, step_limits
 from workers.model.loading import Loaded
 from workers.model.paged import PagedRunner
+from workers.model.peak import measured_room
 from workers.model.per_sequence.runner import PerSequenceRunner
 from workers.model.per_sequence.steps import Stepper
 from workers.model.per_sequence.trial import Trial
 from workers.model.probe import PROBE_PAGES, Reference, probe, take_reference
 from workers.model.results import NOT_FINITE
 from workers.model.survey import Misfit, WindowOnlyInCache, survey
+from workers.model.tuning import Tuning
 from workers.model.weight_use import WeightUse
 from workers.protocol.errors import StartupError
 from workers.protocol.settings import ModelSettings
+
+# A step of up to this many rows is bound by reading the weights, so rows that check guesses cost next to nothing.
+CPU_FREE_ROWS = 8
+GPU_FREE_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class Built:
     capacity: Capacity
     runner: str
     reason: str
+    tuning: Tuning
 
 
 def build_engine(loaded: Loaded, settings: ModelSettings) -> Built:
@@ -47,15 +54,23 @@ def build_engine(loaded: Loaded, settings: ModelSettings) -> Built:
 def _paged(loaded: Loaded, settings: ModelSettings, context: int) -> Built:
     use = WeightUse(loaded.model)
     runner, reference = _fit_paged(loaded, settings, context, use)
-    if layers := use.only_called:
-        packing.pack(loaded.model, layers)
-        _check_packing(probe(reference, runner.logits))
+    tuning = Tuning(settings.eager)
+    tuning.pack(loaded.model, use, lambda: probe(reference, runner.logits))
+    tuning.tune(runner, reference, loaded.stages)
 
-    capacity = size_cache(settings, context, loaded.kv_room, runner.token_bytes(), runner.window)
-    runner.allocate(capacity.pages)
+    on_cpu = all(layer.device.type == "cpu" for layer in runner.layers)
+    room = loaded.kv_room
+    if gpus := {device: budget for device, budget in loaded.budgets.items() if device.type in ("cuda", "xpu")}:
+        room = room | measured_room(runner, gpus, context, *step_limits(settings, on_cpu), loaded.stages)
+    capacity = size_cache(settings, context, room, runner.token_bytes(), runner.window)
+    runner.allocate(max(capacity.pages, PROBE_PAGES))
+    free_rows = (CPU_FREE_ROWS if on_cpu else GPU_FREE_ROWS) if settings.speculate else 0
+    tuning.capture(runner, reference, max(capacity.max_batch, free_rows), context)
+
     cache = KVCache(capacity.pages, window=runner.window)
-    engine = Engine(Scheduler(cache, capacity.max_batch, capacity.step_tokens, loaded.stages), runner)
-    return Built(engine, capacity, "paged", "its logits match the model's own forward pass")
+    scheduler = Scheduler(cache, capacity.max_batch, capacity.step_tokens, loaded.stages, free_rows)
+    engine = Engine(scheduler, runner, runner.launch if tuning.execution == "captured" else None)
+    return Built(engine, capacity, "paged", "its logits match the model's own forward pass", tuning)
 
 
 def _fit_paged(loaded: Loaded, settings: ModelSettings, context: int, use: WeightUse) -> tuple[PagedRunner, Reference]:
@@ -89,9 +104,8 @@ def _per_sequence(loaded: Loaded, settings: ModelSettings, context: int, reason:
     with use.watch():
         trial = Trial(stepper, context)
         abilities = trial.abilities(chunks)
-    if layers := use.only_called:
-        packing.pack(model, layers)
-        _check_packing(trial.fault(abilities))
+    tuning = Tuning(settings.eager)
+    tuning.pack(model, use, lambda: trial.fault(abilities))
 
     capacity = size_states(settings, context, loaded.kv_room, *trial.sizes(abilities))
     # Two passes can't overlap in a model that may keep something of a sequence in its modules.
@@ -99,9 +113,4 @@ def _per_sequence(loaded: Loaded, settings: ModelSettings, context: int, reason:
     cache = KVCache(capacity.pages, share_prefixes=False)  # its pages are only a budget
     scheduler = Scheduler(cache, capacity.max_batch, capacity.step_tokens, loaded.stages if overlaps else 1)
     runner = PerSequenceRunner(stepper, abilities, trial.rope_switch)
-    return Built(Engine(scheduler, runner), capacity, "per-sequence", f"{reason}; {abilities}")
-
-
-def _check_packing(fault: str | None) -> None:
-    if fault:
-        raise StartupError(f"With its float32 weights packed, the model changed: {fault}. Use --dtype bfloat16.")
+    return Built(Engine(scheduler, runner), capacity, "per-sequence", f"{reason}; {abilities}", tuning)

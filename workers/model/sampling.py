@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from workers.model.transfer import upload
 from workers.protocol.messages import GenerateRequest, Sampling
 
 BLOCK = 256
@@ -42,10 +43,10 @@ def _adjust(logits: Tensor, row: Row) -> None:
     request, sampling = row.request, row.request.sampling
 
     def ids(values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=logits.device)
+        return upload(values, logits.device, np.int64)
 
     if sampling.logit_bias:
-        logits[ids(list(sampling.logit_bias))] += logits.new_tensor(list(sampling.logit_bias.values()))
+        logits[ids(list(sampling.logit_bias))] += upload(list(sampling.logit_bias.values()), logits.device, np.float32)
     if sampling.repetition_penalty != 1:  # on the prompt too, as in transformers
         seen = ids(list(set(row.tokens)))
         values = logits[seen]
@@ -55,9 +56,9 @@ def _adjust(logits: Tensor, row: Row) -> None:
     if sampling.frequency_penalty or sampling.presence_penalty:  # on the answer only, as at OpenAI
         said, counts = np.unique(row.tokens[len(request.prompt) :], return_counts=True)
         penalties = counts * sampling.frequency_penalty + sampling.presence_penalty
-        logits[ids(said.tolist())] -= logits.new_tensor(penalties.tolist())
+        logits[ids(said.tolist())] -= upload(penalties, logits.device, np.float32)
     if len(row.tokens) - len(request.prompt) < request.min_tokens:
-        logits[ids(request.stop_ids)] = -torch.inf
+        logits.index_fill_(0, ids(request.stop_ids), -torch.inf)
 
 
 def _noise(rows: list[Row], width: int) -> NDArray[np.float32]:
@@ -88,7 +89,7 @@ def draw(logits: Tensor, samplings: list[Sampling], noise: NDArray[np.float32]) 
     vocabulary = logits.shape[1]
     limits = [each.top_k if 0 < each.top_k < vocabulary else 0 for each in samplings]
     values = [(each.temperature, limit, each.top_p, each.min_p) for each, limit in zip(samplings, limits, strict=True)]
-    temperature, top_k, top_p, min_p = logits.new_tensor(values).T[:, :, None]  # each [R, 1]
+    temperature, top_k, top_p, min_p = upload(values, logits.device, np.float32).T[:, :, None]  # each [R, 1]
     greedy = (temperature < GREEDY_BELOW) | (top_k == 1)
 
     weights = logits.sub_(best).div_(temperature.clamp(min=GREEDY_BELOW)).exp_()  # the likeliest weighs 1
@@ -103,7 +104,7 @@ def draw(logits: Tensor, samplings: list[Sampling], noise: NDArray[np.float32]) 
         floor = floor.maximum(_nucleus_floor(weights, mass) * (top_p < 1))
     weights *= weights >= floor
 
-    race = torch.from_numpy(noise).to(logits.device)
+    race = upload(noise, logits.device)
     blocks = F.pad(weights, (0, -vocabulary % BLOCK)).view(len(weights), -1, BLOCK)
     block = (blocks.sum(-1) / race[:, :-BLOCK]).argmax(-1, keepdim=True)
     within = blocks.gather(1, block[:, :, None].expand(-1, 1, BLOCK))[:, 0]

@@ -20,6 +20,9 @@ from workers.devices.inventory import Device
 from workers.devices.placement import Placement, place
 from workers.devices.shape import Part, Shape
 from workers.model import quantize
+from workers.model.capacity import step_limits
+from workers.model.native.build import has_compiler
+from workers.model.native.decoder import FAMILIES
 from workers.model.tasks import auto_class, detect_task
 from workers.protocol.errors import StartupError
 from workers.protocol.settings import ModelSettings
@@ -64,7 +67,9 @@ class Skeleton:
         dtypes: list[str] = [settings.dtype]
         if settings.dtype == "auto":
             quantized = bool(settings.quantize or self.ready_quantized)
-            dtypes = auto_dtypes(devices, self.saved_dtype, self.config.model_type, quantized)
+            fusable = type(self.model).__name__.removesuffix("ForCausalLM") in FAMILIES
+            fused = fusable and len(devices) == 1 and not (settings.eager or settings.device_map) and has_compiler()
+            dtypes = auto_dtypes(devices, self.saved_dtype, self.config.model_type, quantized, fused)
         for dtype in dtypes:
             shape = self.shape(dtype, devices[0].kind)
             placement = place(shape, [device.name for device in devices], budgets, settings.device_map)
@@ -82,13 +87,12 @@ class Skeleton:
         settings, text = self.settings, self.text
         parts = self._parts(itemsize, kind)
         hidden = getattr(text, "hidden_size", 4096)
-        step_tokens = settings.step_tokens or (256 if kind == "cpu" else 2048)
+        rows, step_tokens = step_limits(settings, kind == "cpu")
         working = LIBRARIES + step_tokens * hidden * 32 * 4  # a layer's live activations are up to 32 rows a token
         token_bytes = sum(part.token_bytes for part in parts)
         if self.task != "generate":
             return Shape(parts, working)
         # Top-p holds about 32 bytes for each logit of a batch, and scoring a prompt 12 for each of 256 rows.
-        rows = settings.max_batch or (64 if kind == "cpu" else 256)
         sampling = text.vocab_size * max(32 * rows, 12 * 256)
         if kind == "cpu" and itemsize == 4:
             sampling += sum(size for _, size in parts[-1].tied)  # packing gives a tied head a copy of its own

@@ -11,6 +11,8 @@ from workers.engine.cache import PAGE_SIZE
 from workers.engine.warmup import warm_up
 from workers.model.encoders.build import build_encoder
 from workers.model.loading import Loaded, load
+from workers.model.native.linear import packed_bytes
+from workers.model.quantize import stored_bytes
 from workers.model.runners import build_engine
 from workers.protocol.errors import StartupError
 from workers.protocol.messages import Handshake
@@ -38,9 +40,16 @@ def start(launch: Launch) -> Service:
         "kv_tokens": capacity.pages * PAGE_SIZE,
         "runner": built.runner,
         "runner_reason": built.reason,
+        "stages": built.engine.scheduler.stages,
+        "execution": built.tuning.execution,
+        "execution_reason": "; ".join(built.tuning.notes) or "plain torch",
         "warmup_tokens_per_second": warm_up(built.engine, vocab_size, capacity.max_context),
-        "warnings": [*loaded.deployment.warnings, *capacity.warnings],
+        "warnings": [*loaded.deployment.warnings, *built.tuning.warnings, *capacity.warnings],
     }
+    if built.tuning.native and len(shares := loaded.deployment.placement) == 1:
+        # Packing keeps float32 weights in 16 bits where that loses nothing.
+        size = packed_bytes(model) + sum(map(stored_bytes, model.parameters()))
+        measured |= {"weight_bytes": size, "placement": [shares[0].model_copy(update={"weight_bytes": size})]}
     tokenizer_json = description.model_dump_json()
     handshake = Handshake(
         fingerprint=hashlib.sha256(f"{loaded.identity} {stop_ids} {tokenizer_json}".encode()).hexdigest()[:16],

@@ -1,11 +1,10 @@
-"""Finds the linear layers that a model only ever calls. Packing any other would break it, as it drops the weight."""
+"""Finds the linear layers that a model only ever calls. Packing any other would break it or slow it down."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -23,12 +22,12 @@ class WeightUse(TorchFunctionMode):
         self._owners: dict[int, nn.Module] = {}
         self._running: nn.Module | None = None
         self._called: set[nn.Module] = set()
-        self._read: set[nn.Module] = set()
+        self.read: set[nn.Module] = set()
 
     @property
     def only_called(self) -> set[nn.Module]:
         """A layer that never ran, such as an idle expert, is unknown and so left out."""
-        return self._called - self._read
+        return self._called - self.read
 
     @contextmanager
     def watch(self) -> Iterator[None]:
@@ -62,7 +61,7 @@ class WeightUse(TorchFunctionMode):
             ]
             # Asking a weight for its type, shape or device yields no tensor, and works on a packed layer too.
             if used and any(isinstance(each, Tensor) for each in _flat(result)):
-                self._read.update(used)
+                self.read.update(used)
         return result
 
 
@@ -71,4 +70,4 @@ def _flat(value: Any) -> list[Any]:
 
 
 def _is_plain(weight: Tensor) -> bool:
-    return type(weight) is nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
+    return type(weight) is nn.Parameter and weight.is_cpu

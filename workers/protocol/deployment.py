@@ -1,8 +1,12 @@
 """Where and how a worker runs its model, as measured after loading. Start-up and /status both show it."""
 
+from typing import Literal
+
 from pydantic import BaseModel
 
 from workers.protocol.units import format_size
+
+Execution = Literal["eager", "compiled", "captured"]
 
 
 class Share(BaseModel):
@@ -32,6 +36,8 @@ class Deployment(BaseModel):
     kv_tokens: int = 0
     runner: str = ""
     runner_reason: str = ""
+    execution: Execution = "eager"
+    execution_reason: str = ""
     warmup_tokens_per_second: float | None = None
     warnings: list[str] = []
 
@@ -45,6 +51,8 @@ class Deployment(BaseModel):
         cache = f"; KV cache: {format_size(self.kv_bytes)}, {self.kv_tokens:,} tokens" if self.kv_tokens else ""
         lines.append(f"  context: {max_context:,} tokens{cache}")
         lines.append(f"  runner: {self.runner} ({self.runner_reason})")
+        if self.execution_reason:
+            lines.append(f"  execution: {self.execution} ({self.execution_reason})")
         if self.warmup_tokens_per_second:
             lines.append(f"  warm-up: {self.warmup_tokens_per_second:.1f} tokens/s")
         return lines + [f"  WARNING: {warning}" for warning in self.warnings]

@@ -138,6 +138,8 @@ class Stats(BaseModel):
     prefix_queries: int = 0  # in tokens, like the hits
     prefix_hits: int = 0
     preemptions: int = 0
+    guessed_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Health(BaseModel):

@@ -67,6 +67,10 @@ class ModelSettings(Settings):
     """The token id that pads batches. Default: the tokenizer's."""
     runner: Literal["auto", "paged", "per-sequence"] = "auto"
     """paged is the fast one, and per-sequence runs any model; auto checks which fits."""
+    eager: bool = False
+    """Run on plain torch, without Baton's own kernels or CUDA graphs."""
+    speculate: bool = True
+    """Guess tokens from the text so far, in steps that have room to check them. Default: on."""
     devices: str = "auto"
     """A comma separates workers and a plus joins one worker's devices: auto, cuda:0,cuda:1, cuda:0+cuda:1, cpu,cpu."""
     device_map: dict[str, str] | Literal["auto"] | None = None
@@ -84,7 +88,8 @@ class ModelSettings(Settings):
     max_batch: int | None = Field(default=None, ge=1)
     """The most sequences that a worker runs at once. Default: 64 on a CPU, 256 on a GPU."""
     step_tokens: int | None = Field(default=None, ge=1)
-    """The most tokens in one step; longer prompts are read in chunks. Default: 256 on a CPU, 2048 on a GPU."""
+    """The most tokens in one step; longer prompts are read in chunks. Default: 256 on a CPU, 2048 on a GPU;
+    for encoders, 1024 and 16384."""
     step_timeout: float = Field(default=300, gt=0)
     """Seconds that one step may take before the worker counts as stuck."""
     sampling: SamplingDefaults = SamplingDefaults()

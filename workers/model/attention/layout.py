@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
+
+from workers.model.transfer import upload
 
 
 class Span(NamedTuple):
@@ -42,11 +43,8 @@ class Layout:
         slots = table[owners, positions // page_size].astype(np.int64) * page_size + positions % page_size
         query_starts = np.cumsum([0, *counts], dtype=np.int32)
         lengths = np.array([span.stop for span in spans], dtype=np.int32)
-
-        def put(array: NDArray[Any]) -> Tensor:
-            return torch.from_numpy(array).to(device)
-
-        return cls(spans, page_size, put(positions), put(slots), put(query_starts), put(lengths), put(table))
+        tensors = [upload(array, device) for array in (positions, slots, query_starts, lengths, table)]
+        return cls(spans, page_size, *tensors)  # type: ignore[arg-type]
 
 
 class Options(NamedTuple):

@@ -21,6 +21,8 @@ FLOAT_FORMATS = {torch.float32: Format.FLOAT32, torch.bfloat16: Format.BFLOAT16,
 
 def pointer(tensor: Tensor | None) -> c_void_p:
     """The caller keeps the tensor alive for as long as the pointer is in use."""
+    if tensor is not None and not tensor.is_cpu:
+        raise ValueError(f"the kernels cannot read a tensor on {tensor.device}")
     return c_void_p(None if tensor is None else tensor.data_ptr())
 
 

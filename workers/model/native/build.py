@@ -26,6 +26,13 @@ def library() -> ctypes.CDLL:
     return _load(os.environ.get("CC", ""), os.environ.get("BATON_NATIVE_FLAGS", "-march=native"))
 
 
+def has_compiler() -> bool:
+    try:
+        return bool(_find_compiler(os.environ.get("CC", "")))
+    except BuildError:
+        return False
+
+
 @functools.cache
 def _load(compiler: str, target: str) -> ctypes.CDLL:
     command = [*_find_compiler(compiler), *FLAGS, *shlex.split(target)]

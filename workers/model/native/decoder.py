@@ -62,6 +62,7 @@ class FusedDecoder:
         self._held: list[object] = []  # whatever the structs point into
         layers = _layers(model)
         self._options = [Options(layer.self_attn.scaling, _window(layer.self_attn)) for layer in layers]
+        self.windows = [options.window for options in self._options]
         self._layers = (abi.Layer * len(layers))(*map(self._layer, layers))
         self._head_size: int = layers[0].self_attn.head_dim
         self._struct = abi.Decoder(

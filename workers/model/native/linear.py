@@ -1,5 +1,6 @@
 """Stand-ins for a model's linear layers, on packed weights."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ class LazyWeight(Tensor):
         return func(*args, **kwargs)
 
     def _values(self) -> Tensor:
-        values = self.matrix.unpack(torch.arange(self.matrix.outputs)).to(self.matrix.dtype)
+        values = self.matrix.unpack(torch.arange(self.matrix.outputs, device="cpu")).to(self.matrix.dtype)
         return values.T.contiguous() if self.transposed else values
 
 
@@ -76,9 +77,10 @@ def is_hooked(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
-def pack_linears(model: nn.Module) -> int:
+def pack_linears(model: nn.Module, keep: Container[nn.Module] = ()) -> int:
     """Replace every layer that can be packed, each freed before the next is read. Returns how many were.
 
+    `keep` is for layers whose weights the model reads itself: packed, they would be unpacked at every step.
     Raises BuildError, with the model untouched, where there are no kernels.
     """
     library()
@@ -86,7 +88,7 @@ def pack_linears(model: nn.Module) -> int:
     places: dict[int, list[tuple[nn.Module, str]]] = {}  # one layer may be used in several
     for parent in model.modules():
         for name, child in parent._modules.items():
-            if is_packable(child) or _is_plain_embedding(child):
+            if (is_packable(child) and child not in keep) or _is_plain_embedding(child):
                 places.setdefault(id(child), []).append((parent, name))
     embeddings = [uses for uses in places.values() if isinstance(getattr(*uses[0]), nn.Embedding)]
     linears = [uses for uses in places.values() if uses not in embeddings]

@@ -20,7 +20,7 @@ class Arena:
 
     def __init__(self, region_bytes: int = 256 << 20) -> None:
         self._region_bytes = region_bytes
-        self._free = torch.empty(0, dtype=torch.uint8)
+        self._free = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize

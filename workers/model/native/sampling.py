@@ -21,7 +21,7 @@ def draw(logits: Tensor, samplings: list[Sampling], noise: NDArray[np.float32]) 
         raise ValueError(f"expected float32 logits on the CPU, got {logits.dtype} {tuple(logits.shape)}")
     if len(samplings) != rows or noise.shape != (rows, blocks + BLOCK):
         raise ValueError(f"{len(samplings)} samplings and noise of {noise.shape} do not fit {tuple(logits.shape)}")
-    settings = torch.tensor([_settings(each, vocabulary) for each in samplings], dtype=torch.float32)
+    settings = logits.new_tensor([_settings(each, vocabulary) for each in samplings])
     race = torch.from_numpy(np.ascontiguousarray(noise, dtype=np.float32))
     logits, threads = logits.contiguous(), torch.get_num_threads()
     scratch = logits.new_empty((threads, 2, blocks * BLOCK))

@@ -12,7 +12,7 @@ from workers.engine.sequence import Chunk, Result
 from workers.model.per_sequence.merging import can_merge, merge, split
 from workers.model.per_sequence.steps import State, Stepper
 from workers.model.probe import describe
-from workers.model.results import to_results
+from workers.model.results import Outcome
 
 log = logging.getLogger("baton")
 
@@ -103,7 +103,7 @@ class PerSequenceRunner:
                 return [Result()]
             if self._forced_first is not None and not first.generated:  # as in BART; mBART names a language so
                 logits.fill_(-torch.inf)[:, self._forced_first] = 0
-            return to_results(group, logits)
+            return Outcome(group, logits).results()
         # The caches may be half updated. Each sequence starts again alone, so that only the one at fault fails.
         for chunk in group:
             chunk.sequence.state = None

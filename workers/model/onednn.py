@@ -1,4 +1,4 @@
-"""Repacks float32 weights into oneDNN's blocked order, which a CPU multiplies up to twice as fast."""
+"""Without the native kernels: float32 weights in oneDNN's blocked order, which is up to twice as fast as plain."""
 
 from collections.abc import Container
 
