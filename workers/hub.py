@@ -1,5 +1,6 @@
 """Finds a model's files, downloading them if need be. It imports no torch, so a wrong name fails fast."""
 
+import fnmatch
 import hashlib
 import json
 import logging
@@ -13,7 +14,7 @@ from workers.protocol.settings import ModelSettings
 
 log = logging.getLogger("baton")
 
-SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tokenizer", "*.tiktoken", "*.jinja", "*.py"]
 CONFIG_FILES = ["config*.json", "*/config.json", "adapter_config.json", "modules.json", "sentence_*.json", "*.py"]
 OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "coreml/*", "metal/*", "runs/*", "consolidated*"]
 
@@ -60,14 +61,22 @@ def fetch_all(settings: ModelSettings, weights: bool = True) -> Files:
     if adapter and not (adapter.folder / "adapter_config.json").is_file():
         raise StartupError(f"--adapter {settings.adapter} is not a PEFT adapter: it has no adapter_config.json.")
     model = fetch(settings.model, settings.revision, weights, small)
-    if not (model.folder / "config.json").is_file():
-        if adapter or not (model.folder / "adapter_config.json").is_file():
-            raise StartupError(f"{settings.model} has no config.json, so it is not a model that transformers can load.")
+    if _is_adapter(model.folder):
+        if adapter:
+            raise StartupError(f"{settings.model} is itself an adapter. Leave out --adapter, or serve its base.")
         adapter, model = model, fetch(*_base(settings.model, model.folder), weights, small)
+    if not (model.folder / "config.json").is_file():
+        raise StartupError(f"{settings.model} has no config.json, so it is not a model that transformers can load.")
     tokenizer = adapter if adapter and (adapter.folder / "tokenizer.json").is_file() else None
     if settings.tokenizer:
         tokenizer = fetch(settings.tokenizer, None, False, small)
     return Files(model, adapter, tokenizer)
+
+
+def _is_adapter(folder: Path) -> bool:
+    """Many are saved with a copy of their base's config.json, so it is the lack of its weights that tells."""
+    has_model = any(folder.glob("model*.safetensors*")) or any(folder.glob("pytorch_model*.bin"))
+    return (folder / "adapter_config.json").is_file() and not has_model
 
 
 def _base(name: str, folder: Path) -> tuple[str, str | None]:
@@ -122,9 +131,10 @@ def _download(name: str, revision: str | None, weights: bool, small: list[str]) 
 
 
 def _weight_patterns(files: list[str]) -> list[str]:
-    has_safetensors = any(file.endswith(".safetensors") and "/" not in file for file in files)
-    own = ["*.safetensors"] if has_safetensors else ["pytorch_model*.bin", "adapter_model.bin"]
-    return [*own, "*_Dense/*"]  # an embedder's last layer, which may be in either format
+    legacy = fnmatch.filter(files, "pytorch_model*.bin") and not fnmatch.filter(files, "model*.safetensors*")
+    adapter = "adapter_model.safetensors" if "adapter_model.safetensors" in files else "adapter_model.bin"
+    last_layers = ["*_Dense/*", "*_LayerNorm/*"]  # an embedder's, which may be in either format
+    return ["pytorch_model*.bin" if legacy else "*.safetensors", adapter, *last_layers]
 
 
 def _cached(name: str, revision: str | None, weights: bool) -> Path | None:

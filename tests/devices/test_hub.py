@@ -5,6 +5,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 
 from tests.support.engines import request, run, start_service
 from tests.support.models import greedy, random_prompt, save_tiny
@@ -45,3 +46,23 @@ def test_the_doctors_plan_downloads_only_the_config(models):
     (launch,) = plan([ModelSettings(model="owner/tiny", revision="old", devices="cpu")], weights=False)
     assert [path.name for path in launch.folder.iterdir()] == ["config.json"]
     assert launch.settings.revision == COMMITS["old"]
+
+
+@pytest.mark.parametrize(
+    ("needed", "others"),
+    [
+        (["model.safetensors", "source.spm", "target.spm"], ["pytorch_model.bin", "tf_model.h5"]),  # Marian
+        (["pytorch_model.bin", "bpe.codes", "prophetnet.tokenizer"], ["consolidated.safetensors"]),
+        (["pytorch_model.bin", "2_Dense/model.safetensors", "3_LayerNorm/pytorch_model.bin"], []),
+        (["adapter_model.safetensors"], ["adapter_model.bin"]),
+        (["adapter_model.bin"], ["training_args.bin"]),
+    ],
+)
+def test_all_that_a_model_needs_is_downloaded_and_no_more(monkeypatch, tmp_path, needed, others):
+    def download(name, revision, **patterns):
+        assert list(filter_repo_objects(needed + others, **patterns)) == needed
+        return tmp_path
+
+    monkeypatch.setattr(hub, "HfApi", lambda: SimpleNamespace(list_repo_files=lambda *_, **__: needed + others))
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    assert hub.fetch("owner/model").folder == tmp_path

@@ -136,3 +136,21 @@ def test_identity_covers_what_changes_answers_and_not_placement(tmp_path):
     identities = [load_model(base, **settings).identity for settings in variants]
     assert len(set(identities)) == len(variants)
     assert load_model(base, devices="cpu+cpu", device_map="lm_head=disk").identity == identities[0]
+
+
+def test_int8_does_not_overflow_float16_on_large_activations(tmp_path):
+    model = save_tiny(tmp_path, initializer_range=0.05)
+    layer = load_model(tmp_path, quantize="int8", dtype="float16").model.model.layers[0].mlp.up_proj
+    outliers = torch.full((1, layer.in_features), 2000.0)  # as real models have, in a few channels
+    with torch.inference_mode():
+        expected = model.model.layers[0].mlp.up_proj(outliers)
+        assert (layer(outliers.half()) - expected).norm() < 0.02 * expected.norm()
+    assert type(layer.weight).__name__ == "Int8Tensor"
+
+
+def test_an_adapter_saved_with_its_bases_config_is_still_an_adapter(tmp_path):
+    save_tiny(tmp_path / "base")
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    adapted = save_lora(base, tmp_path / "lora")
+    base.config.save_pretrained(tmp_path / "lora")
+    assert answer(tmp_path / "lora") == greedy(adapted, PROMPT, 15)

@@ -15,6 +15,14 @@ GROUP = 32  # int4 weights to a scale. torchao's usual 128 doesn't divide the wi
 KEPT = re.compile(r"(^|\.)(gate|router|classifier|score|dt_proj|x_proj)(\.|$)")
 
 
+class HalfInt8Linear(nn.Linear):
+    """torchao multiplies by the whole numbers and scales afterwards. In float16 that product overflows."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight: Any = self.weight
+        return nn.functional.linear(input, weight.qdata.to(input.dtype).mul_(weight.scale), self.bias)
+
+
 def check(method: str, dtype: str, kinds: set[str]) -> None:
     """Refuse, before any weights are read, what can't work on these kinds of device."""
     if importlib.util.find_spec("torchao") is None:
@@ -24,7 +32,10 @@ def check(method: str, dtype: str, kinds: set[str]) -> None:
     if method == "int4" and "mps" in kinds:
         raise StartupError("torchao has no int4 for Apple GPUs. Use --quantize int8.")
     if method == "int4" and (("cuda" in kinds and dtype != "bfloat16") or ("xpu" in kinds and dtype == "float32")):
-        raise StartupError(f"int4 on this GPU needs bfloat16, not {dtype}. Use --dtype bfloat16 or --quantize int8.")
+        raise StartupError(
+            f"int4 on this GPU needs bfloat16, not {dtype}. Use --quantize int8, or --dtype bfloat16 if the GPU has "
+            "that natively, as `baton doctor` shows."
+        )
 
 
 def targets(model: Any, method: str) -> dict[str, str]:
@@ -57,7 +68,8 @@ def quantize_layer(model: nn.Module, name: str, how: str, device: torch.device) 
 
     old: Any = model.get_submodule(name)
     weight = _matrix(old).detach().to(device).contiguous()
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    kind = HalfInt8Linear if how == "int8" and weight.dtype == torch.float16 else nn.Linear
+    layer = kind(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight, layer.bias = nn.Parameter(weight, requires_grad=False), old.bias
     quantize_(layer, _config(how, device))
     if not is_quantized(layer.weight):  # torchao skips, without a word, what it can't do
