@@ -4,16 +4,21 @@ import importlib.metadata
 import os
 import platform
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 
 from workers.devices import drivers, host, inventory, visibility
-from workers.devices.placement import UNLIMITED
+from workers.devices.placement import UNLIMITED, Placement
 from workers.devices.report import offload_warning, shortage
 from workers.devices.shape import summarise, weight_bytes
 from workers.plan import plan
+from workers.protocol.errors import StartupError
 from workers.protocol.settings import Launch, ModelSettings
 from workers.protocol.units import format_size
+
+if TYPE_CHECKING:
+    from workers.model.skeleton import Skeleton
 
 Say = Callable[[str], None]
 
@@ -48,7 +53,7 @@ def _machine(say: Say) -> None:
         if device.kind == "cpu":
             facts.append(f"{min(len(host.cores()), host.cpu_quota() or UNLIMITED)} cores")
         say(f"  {device.name}: {', '.join(facts)}, {'native' if device.bfloat16 else 'no native'} bfloat16")
-    for warning in drivers.unusable(cards, backend, bool(names)):
+    for warning in drivers.unusable(cards, backend, bool(names)) + visibility.unseen(names, backend, os.environ):
         say(f"  WARNING: {warning}")
 
 
@@ -58,8 +63,13 @@ def _worker(launch: Launch, say: Say) -> bool:
     settings = launch.settings
     skeleton, dtype, placement = prepare(launch)
     shape = skeleton.shape(dtype, launch.label.partition("+")[0].partition(":")[0])
-    needed = shape.tokens if settings.max_context or settings.kv_memory else 1  # without these, the context shrinks
-    fits = placement.tokens >= needed
+    refusal = shortage(settings.model, placement, launch.labels) if placement.tokens < 0 else None
+    warnings = [*launch.warnings, *placement.warnings, *offload_warning(placement)]
+    try:
+        warnings += () if refusal else _check_context(skeleton, placement)
+    except StartupError as error:
+        refusal = str(error)
+    fits = refusal is None
     form = f"{settings.quantize} with {dtype}" if settings.quantize else dtype
     say(f"\n{settings.served_name} {'fits' if fits else 'does not fit'} on {launch.label}, in {form}")
     for place in dict.fromkeys(placement.places.values()):
@@ -68,13 +78,31 @@ def _worker(launch: Launch, say: Say) -> bool:
         if use := placement.uses.get(place):
             left = f"{format_size(max(0, use.room))} left"
             say(f"    of {format_size(use.budget)}, {format_size(use.working)} is kept to work in, with {left}")
-    if placement.tokens < 0:
-        say(f"  {shortage(settings.model, placement, launch.labels)}")
-    elif placement.tokens < UNLIMITED:
+    if 0 <= placement.tokens < UNLIMITED:
         taken = "; on a CPU, --kv-memory says how much of it to take" if "cpu" in launch.label else ""
         say(f"  KV cache: room for {placement.tokens:,} tokens{taken}")
-        if not fits:
-            say(f"  It needs {needed:,}. Lower --max-context or --kv-memory, or raise --max-memory.")
-    for warning in (*launch.warnings, *placement.warnings, *offload_warning(placement)):
+    if refusal:
+        say(f"  {refusal}")
+    for warning in warnings:
         say(f"  WARNING: {warning}")
     return fits
+
+
+def _check_context(skeleton: "Skeleton", placement: Placement) -> tuple[str, ...]:
+    """Start-up's own checks, on the planned sizes. It raises what that would, and returns its warnings."""
+    from workers.model import capacity, traits
+    from workers.model.encoders.build import position_limit
+
+    config, settings = skeleton.config, skeleton.settings
+    if skeleton.task != "generate":
+        position_limit(skeleton.model, settings)
+        return ()
+    context = capacity.context_limit(config, settings)
+    uses = {torch.device(name): use for name, use in placement.uses.items() if use.token_bytes}
+    if not uses:
+        return ()
+    paged = settings.runner != "per-sequence" and not traits.paged_obstacle(config, context)
+    room = {device: use.room for device, use in uses.items()}
+    token_bytes = {device: use.token_bytes for device, use in uses.items()}
+    window = traits.shared_window(config) if paged else None
+    return capacity.size_cache(settings, context, room, token_bytes, window).warnings

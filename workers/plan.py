@@ -51,7 +51,8 @@ class _Machine:
 
     @cached_property
     def unusable(self) -> list[str]:
-        return drivers.unusable(drivers.find_cards(), inventory.backend(), bool(self.gpus))
+        idle = drivers.unusable(drivers.find_cards(), inventory.backend(), bool(self.gpus))
+        return idle + visibility.unseen(self.gpus, inventory.backend(), os.environ)
 
 
 @dataclass
@@ -146,14 +147,19 @@ def _claim(worker: _Worker, device: Device, machine: _Machine) -> budget.Claim:
     most = budget.stated_limit(settings, device.name, device.total)
     if device.kind == "cpu" and size:  # the files' size will do: a CPU's KV cache is small unless asked for
         widened = 2 if settings.dtype in ("auto", "float32") and not settings.quantize else 1
-        return budget.Claim(size * widened + PROCESS_BYTES + (settings.kv_memory or 0), most)
+        weights = 0 if settings.device_map == "auto" else size * (widened if settings.dtype == "float32" else 1)
+        return budget.Claim(weights + PROCESS_BYTES + (settings.kv_memory or 0), most, size * widened - weights)
     skeleton = worker.job.skeleton
     dtype, placed = skeleton.arrange([machine.describe(name) for name in worker.devices], machine.describe("cpu"))
     shape, use = skeleton.shape(dtype, device.kind), placed.uses[device.name]
-    need = use.weights + use.working + shape.tokens * use.token_bytes
+    kv = shape.tokens * use.token_bytes
+    full = use.weights + use.working + kv
+    wish = 0 if settings.max_context or settings.kv_memory else kv  # without these, the context can shrink
+    if settings.device_map == "auto":  # and its layers can leave
+        wish += weight_bytes(part for part in shape.parts if part.layer and placed.places[part.name] == device.name)
     if settings.kv_memory or skeleton.task != "generate":  # it has no use for more, beyond some slack
-        most = min(most or device.total, need + PROCESS_BYTES + weight_bytes(shape.parts) // 10)
-    return budget.Claim(need, most)
+        most = min(most or device.total, full + PROCESS_BYTES + weight_bytes(shape.parts) // 10)
+    return budget.Claim(full - wish, most, wish)
 
 
 def _launch(worker: _Worker, alone: bool) -> Launch:

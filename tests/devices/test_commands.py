@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from click.testing import CliRunner
+from transformers import AutoConfig
 
 from gateway.cli import main as cli
 from tests.support.devices import describe_machine, load_model, save_config
@@ -51,6 +52,23 @@ def test_doctor_says_from_the_config_alone_what_fits_and_where(doctor, monkeypat
     assert result.exit_code == 1
     assert "does not fit on cuda:1" in result.output
     assert "OFFLOADED TO CPU" in doctor("--config", config, "--device-map", "auto").output
+
+
+@pytest.mark.parametrize(
+    ("model_type", "flags", "code", "said"),
+    [
+        ("llama", ["--max-context", 4096], 1, "allows at most 2048"),
+        ("llama", ["--max-context", 2048, "--kv-memory", "512MiB"], 1, "holds 1024 tokens"),
+        ("llama", ["--kv-memory", "512MiB"], 0, "limited to 1024 tokens"),
+        ("mistral", ["--max-context", 131072], 0, "fits on"),  # it keeps only a window
+        ("bert", ["--max-context", 513], 1, "allows at most 512"),
+    ],
+)
+def test_doctor_judges_a_context_as_start_up_does(doctor, monkeypatch, tmp_path, model_type, flags, code, said):
+    describe_machine(monkeypatch, 24)
+    AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    result = doctor(tmp_path, *flags)
+    assert (result.exit_code, said in result.output) == (code, True), result.output
 
 
 def test_a_lone_worker_hides_the_gpus_before_it_loads(monkeypatch, tmp_path):

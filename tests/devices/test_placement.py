@@ -5,6 +5,7 @@ from itertools import combinations, pairwise
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import BertConfig
 
 from tests.support.devices import GIB, describe_machine, save_config
 from workers.devices.budget import Claim, share
@@ -136,9 +137,19 @@ def test_models_on_one_gpu_share_it(monkeypatch, llama):
     assert all(placement.tokens > 8192 for placement in placements)
 
 
+@pytest.mark.parametrize(("gpu", "device_map"), [(21, None), (12, "auto")])
+def test_a_model_that_can_shrink_leaves_room_for_an_encoder(monkeypatch, llama, tmp_path, gpu, device_map):
+    describe_machine(monkeypatch, gpu)
+    BertConfig(architectures=["BertModel"]).save_pretrained(tmp_path)
+    models = [ModelSettings(model=llama["8b"], device_map=device_map), ModelSettings(model=str(tmp_path))]
+    chat, encoder = [prepare(launch)[2] for launch in plan(models, alone=True)]
+    assert chat.tokens > 0 and encoder.tokens > 0
+
+
 def test_what_one_worker_cannot_use_goes_to_the_others():
     assert share(100, [Claim(40), Claim(10), Claim(10, most=12)]) == [59, 29, 12]
     assert share(30, [Claim(40), Claim(20)]) == [20, 10]
+    assert share(65, [Claim(40, wish=30), Claim(20)]) == [45, 20]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from pydantic import ValidationError
@@ -9,7 +10,7 @@ from pydantic import ValidationError
 from tests.support.devices import GIB, describe_machine, save_config
 from tests.support.servers import environment
 from workers import hub
-from workers.devices import drivers, host, visibility
+from workers.devices import drivers, host, inventory, visibility
 from workers.devices.drivers import Card
 from workers.plan import plan
 from workers.protocol.errors import StartupError
@@ -203,3 +204,27 @@ def test_settings_as_people_write_them(field, written, meant):
 def test_bad_settings_are_explained(field, written, complaint):
     with pytest.raises(ValidationError, match=complaint):
         ModelSettings(**{field: written})
+
+
+@pytest.mark.parametrize(("listed", "fix"), [("MIG-aa,MIG-bb", "`baton worker` for each"), ("0,9", "from 9 on")])
+def test_a_listed_gpu_that_torch_does_not_see_is_reported(monkeypatch, model, listed, fix):
+    describe_machine(monkeypatch, 24)
+    monkeypatch.setenv(CUDA, listed)
+    (launch,) = plan([ModelSettings(model=model)])
+    assert fix in launch.warnings[0]
+    with pytest.raises(StartupError, match=fix):
+        plan([ModelSettings(model=model, devices="cuda:1")])
+
+
+@pytest.mark.parametrize(
+    ("major", "architecture", "native"),
+    [
+        (7, "Tesla T4", False),
+        (8, "A100", True),
+        (9, "gfx906:xnack-", False),
+        (9, "gfx90a", True),
+        (10, "gfx1030", False),
+    ],
+)
+def test_which_gpus_have_bfloat16(major, architecture, native):
+    assert inventory._has_bfloat16(SimpleNamespace(major=major, gcnArchName=architecture)) == native

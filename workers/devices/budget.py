@@ -26,16 +26,26 @@ def budget(device: Device, settings: ModelSettings, allotted: int | None = None)
 
 @dataclass(frozen=True)
 class Claim:
-    need: int  # weights and working memory
+    need: int  # with less, it can't start
     most: int | None = None  # beyond this, it can't or mayn't use more
+    wish: int = 0  # what more it takes to run well: a full context, a faster type, nothing offloaded
+
+    def capped(self, size: int) -> int:
+        return size if self.most is None else min(size, self.most)
 
 
 def share(memory: int, claims: list[Claim]) -> list[int]:
-    """Each gets what it needs, then an equal part of the rest. If there is too little, all fall short alike."""
-    parts = [claim.need if claim.most is None else min(claim.need, claim.most) for claim in claims]
+    """Each gets what it needs, then what it wishes for, then an equal part of the rest.
+
+    Where memory runs out, all fall short alike. So one model's KV never takes the room for another's weights.
+    """
+    parts = [0] * len(claims)
+    for goals in ([each.capped(each.need) for each in claims], [each.capped(each.need + each.wish) for each in claims]):
+        if sum(goals) > memory:
+            spare, asked = memory - sum(parts), sum(goals) - sum(parts)
+            return [part + (goal - part) * spare // asked for part, goal in zip(parts, goals, strict=True)]
+        parts = goals
     spare = memory - sum(parts)
-    if spare < 0:
-        return [part * memory // sum(parts) for part in parts]
     wants = [spare if claim.most is None else claim.most - part for claim, part in zip(claims, parts, strict=True)]
     for served, index in enumerate(sorted(range(len(claims)), key=wants.__getitem__)):
         extra = min(wants[index], spare // (len(claims) - served))

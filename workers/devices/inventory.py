@@ -4,8 +4,11 @@ import importlib.metadata
 import platform
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 from workers.devices import host
+
+AMD_WITHOUT_BFLOAT16 = ("gfx900", "gfx902", "gfx906", "gfx90c", "gfx10")  # Vega, RDNA 1 and RDNA 2
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,12 @@ def describe(name: str) -> Device:
             return Device(name, min(total, host.memory()[0]), total, product="Apple GPU")
         device = torch.device(name)
         properties = torch.get_device_module(device).get_device_properties(device)
-        native = properties.major >= 8 if device.type == "cuda" else torch.xpu.is_bf16_supported(False)
+        native = _has_bfloat16(properties) if device.type == "cuda" else torch.xpu.is_bf16_supported(False)
         return Device(name, *torch.accelerator.get_memory_info(device), native, properties.name)
     except RuntimeError as error:
         return Device(name, 0, 0, problem=str(error).strip().partition("\n")[0])
+
+
+def _has_bfloat16(properties: Any) -> bool:
+    """On ROCm `major` is the number after gfx, so it is at least 8 on every card."""
+    return bool(properties.major >= 8) and not getattr(properties, "gcnArchName", "").startswith(AMD_WITHOUT_BFLOAT16)

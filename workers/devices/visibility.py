@@ -36,6 +36,17 @@ def environment(group: list[str], backend: str, inherited: Mapping[str, str]) ->
     return {"CUDA_VISIBLE_DEVICES": own(_ids(visible))}
 
 
+def unseen(gpus: list[str], backend: str, inherited: Mapping[str, str]) -> list[str]:
+    """CUDA stops, without a word, at the first id that it can't use, and may show a process only one MIG slice."""
+    ids = _ids(inherited.get("CUDA_VISIBLE_DEVICES", ""))
+    if backend != "cuda" or not 0 < len(gpus) < len(ids) or ids[len(gpus)] == "-1":
+        return []
+    fix = "Correct that id."
+    if any(each.startswith("MIG-") for each in ids):
+        fix = "Its driver may show a process only one MIG slice: start a `baton worker` for each, with only its own id."
+    return [f"CUDA_VISIBLE_DEVICES lists {len(ids)} GPUs, but torch sees none from {ids[len(gpus)]} on. {fix}"]
+
+
 def _index(name: str) -> int:
     return int(name.partition(":")[2])
 

@@ -33,6 +33,13 @@ def cache_window(config: Any) -> int | None:
     return min((layer.sliding_window for layer in layers if getattr(layer, "is_sliding", False)), default=None)
 
 
+def shared_window(config: Any) -> int | None:
+    """The most tokens that a layer would keep, if every layer has a window."""
+    layers = DynamicCache(config=config).layers
+    windows = [layer.sliding_window for layer in layers if getattr(layer, "is_sliding", False)]
+    return max(windows, default=None) if len(windows) == len(layers) else None
+
+
 def paged_obstacle(config: Any, context: int) -> str | None:
     """Why the paged runner can't run this model, as far as its config tells."""
     text = config.get_text_config()

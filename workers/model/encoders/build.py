@@ -77,7 +77,8 @@ def _warm_up(runner: EncoderRunner, short: Input, long: Input) -> tuple[int, boo
     return alone.shape[-1], bool((padded - alone).norm() <= tolerance * alone.norm().clamp(min=1)), speed
 
 
-def _context(model: Any, tokenizer: Any, recipe: Recipe, settings: ModelSettings) -> int:
+def position_limit(model: Any, settings: ModelSettings) -> int:
+    """It refuses a longer --max-context, and needs no weights."""
     positions: int = getattr(model.config.get_text_config(), "max_position_embeddings", None) or -1
     for name, module in model.named_modules():
         # RoBERTa and its kin count positions from just past the pad id, so 514 of them hold 512 tokens.
@@ -87,6 +88,11 @@ def _context(model: Any, tokenizer: Any, recipe: Recipe, settings: ModelSettings
     most = positions if positions > 0 else NO_LIMIT
     if settings.max_context and settings.max_context > most:
         raise StartupError(f"--max-context is {settings.max_context}, but {settings.model} allows at most {most}.")
+    return most
+
+
+def _context(model: Any, tokenizer: Any, recipe: Recipe, settings: ModelSettings) -> int:
+    most = position_limit(model, settings)
     limit = int(min(most, settings.max_context or recipe.max_length or tokenizer.model_max_length))
     return limit if limit < NO_LIMIT else UNSTATED_CONTEXT
 
