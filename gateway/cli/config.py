@@ -54,8 +54,12 @@ def load_config(path: Path | None, flags: Table) -> Config:
             raise StartupError(f'{where}: say which model it is, with model = "owner/name".')
         if isinstance(values.get("sampling"), dict):
             shared = table["sampling"] if isinstance(table.get("sampling"), dict) else {}
-            values["sampling"] = _checked(shared | values["sampling"], SamplingDefaults.model_fields, where)
-        models.append(_build(ModelSettings, values, flags, where))
+            values["sampling"] = _sampling(shared, where) | _sampling(values["sampling"], where)
+        own_flags = flags
+        if isinstance(flags.get("sampling"), dict):  # it replaces only the values that it names
+            stated = values["sampling"] if isinstance(values.get("sampling"), dict) else {}
+            own_flags = flags | {"sampling": stated | _sampling(flags["sampling"], flag("sampling"))}
+        models.append(_build(ModelSettings, values, own_flags, where))
 
     names = Counter(name for model in models for name in (model.served_name, *model.aliases))
     if twice := [name for name, count in names.items() if count > 1]:
@@ -78,6 +82,8 @@ def _read(path: Path) -> Table:
         raise StartupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         hint = "Text needs straight quotes, and a Windows path needs single ones."
+        if "\xa0" in text:
+            hint = "It has no-break spaces, as text copied from a web page may. Replace them with plain ones."
         raise StartupError(f"{path} is not valid TOML: {error}. {hint}") from None
 
 
@@ -93,6 +99,14 @@ def _checked(table: Table, valid: Collection[str], where: str) -> Table:
             raise StartupError(f"{where}: {name!r} is set twice. Keep one.")
         result[name] = value
     return result
+
+
+def _sampling(table: Table, where: str) -> Table:
+    values = _checked(table, SamplingDefaults.model_fields, where)
+    for name, value in values.items():
+        if isinstance(value, bool):  # or it would be read as 0 or 1
+            raise StartupError(f"{where}: {name} is not a switch. Give it a number.")
+    return values
 
 
 def _build(kind: type[S], from_file: Table, flags: Table, where: str) -> S:

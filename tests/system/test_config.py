@@ -48,6 +48,12 @@ def test_a_config_as_it_is_really_saved(tmp_path, encoding, newline):
     assert (small.dtype, small.kv_memory, small.device_groups) == ("float32", 8 * 10**9, [["cpu"], ["cpu"]])
 
 
+def test_sampling_defaults_merge_value_by_value_however_they_are_spelt(tmp_path):
+    text = 'sampling = { top_k = 5, min_p = 0.1 }\n[[models]]\nmodel = "a"\nsampling = { top-k = 9, top_p = 0.5 }'
+    (model,) = load(tmp_path, text, sampling={"top_p": 0.8}).models
+    assert model.sampling.model_dump(exclude_none=True) == {"top_k": 9, "min_p": 0.1, "top_p": 0.8}
+
+
 def test_flags_go_before_the_file_and_a_model_can_be_picked(tmp_path):
     config = load(tmp_path, CONFIG, port="1234", dtype="fp16", model="owner/small", host=None)
     assert (config.server.port, config.server.host) == (1234, "127.0.0.1")
@@ -69,6 +75,8 @@ def test_flags_go_before_the_file_and_a_model_can_be_picked(tmp_path):
         ("kv_memory = 8GB", ["line 1", "quotes"]),
         ("port = 99999", ["port", "65535"]),
         ("max_batch = true", ["max_batch"]),
+        ("sampling = { temperature = false }", ["temperature", "number"]),
+        ("port =\xa08000", ["line 1", "no-break spaces"]),
     ],
 )
 def test_a_mistake_is_named(tmp_path, text, words):
