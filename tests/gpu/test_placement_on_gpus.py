@@ -15,6 +15,7 @@ from workers.devices import inventory
 pytestmark = pytest.mark.gpu
 
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 17, 100)]
+RUNNERS = ["paged", "per-sequence"]
 SIZES = {"num_hidden_layers": 4, "hidden_size": 128, "intermediate_size": 256, "tie_word_embeddings": True}
 
 
@@ -39,14 +40,16 @@ def check_tokens(folder, reference, **settings):
     return service.handshake.deployment
 
 
-def test_one_gpu(tiny, gpus):
-    assert check_tokens(*tiny, devices=gpus[-1]).device_map == {"": gpus[-1]}
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_one_gpu(tiny, gpus, runner):
+    assert check_tokens(*tiny, devices=gpus[-1], runner=runner).device_map == {"": gpus[-1]}
 
 
-def test_sharded(tiny, gpus):
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_sharded(tiny, gpus, runner):
     if len(gpus) < 2:
         pytest.skip("needs two GPUs")
-    deployment = check_tokens(*tiny, devices="+".join(gpus[:2]))
+    deployment = check_tokens(*tiny, devices="+".join(gpus[:2]), runner=runner)
     assert deployment.stages == 2
     assert [deployment.device_map[name] for name in ("model.embed_tokens", "lm_head")] == gpus[:2]
 
