@@ -154,3 +154,13 @@ def test_an_adapter_saved_with_its_bases_config_is_still_an_adapter(tmp_path):
     adapted = save_lora(base, tmp_path / "lora")
     base.config.save_pretrained(tmp_path / "lora")
     assert answer(tmp_path / "lora") == greedy(adapted, PROMPT, 15)
+
+
+def test_a_ready_quantised_checkpoint_does_not_overflow_float16_either(tmp_path):
+    save_tiny(tmp_path, initializer_range=0.05)
+    config = TorchAoConfig(Int8WeightOnlyConfig(set_inductor_config=False))
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, dtype="float16")
+    model.save_pretrained(tmp_path)
+    layer = load_model(tmp_path, dtype="float16").model.model.layers[0].mlp.up_proj
+    with torch.inference_mode():
+        assert layer(torch.full((1, layer.in_features), 2000.0).half()).isfinite().all()

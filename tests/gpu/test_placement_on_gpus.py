@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tests.support.devices import load_model
+from tests.support.encoders import TEXTS, post, save_encoder
 from tests.support.engines import request, run, start_service
 from tests.support.models import greedy, random_prompt, save_tiny
 from tests.support.servers import Server
@@ -89,3 +90,12 @@ def test_serve_uses_every_gpu(tiny, gpus):
         assert reply["usage"]["completion_tokens"] == 8
         assert sorted(worker["device_map"][""] for worker in server.workers) == sorted(gpus)
         assert all(worker["kv_bytes"] < 3 * 2**30 for worker in server.workers)
+
+
+def test_a_tagger_reads_a_long_text_on_the_last_gpu_as_on_the_cpu(tmp_path, gpus):
+    save_encoder(tmp_path, "ForTokenClassification", id2label=dict(enumerate(["O", "B-PER", "I-PER"])))
+    found = []
+    for device in ("cpu", gpus[-1]):
+        reply = post(start_service(tmp_path, devices=device), "/classify", input=" ".join(TEXTS * 10)).json()
+        found.append([(each["label"], each["start"], each["end"]) for each in reply["data"][0]["entities"]])
+    assert found[0] and found[0] == found[1]

@@ -20,6 +20,7 @@ from workers.devices.placement import Placement
 from workers.devices.report import offload_warning, shortage
 from workers.hub import Source
 from workers.model import adapters, quantize
+from workers.model.capacity import context_limit
 from workers.model.skeleton import Skeleton, tensors_of
 from workers.model.stages import Pipeline
 from workers.model.verify import part_of, runs_on, torch_device, unquantized_warning, verify
@@ -51,6 +52,8 @@ def prepare(launch: Launch) -> tuple[Skeleton, str, Placement]:
     """All that can be decided, and refused, from the config alone."""
     settings = launch.settings
     skeleton = Skeleton(settings, launch.folder)
+    if skeleton.task == "generate":
+        context_limit(skeleton.config, settings)
     devices = [inventory.describe(name) for name in settings.device_groups[0]]
     for device in devices:
         if device.problem:
@@ -77,6 +80,7 @@ def load(launch: Launch) -> Loaded:
         torch.accelerator.set_device_index(first.index)
 
     model = _read(launch, skeleton, dtype, placement)
+    quantize.guard_float16(model)
     if launch.adapter_folder:
         model = adapters.merge(model, launch.adapter_folder, settings.adapter or settings.model)
     for name, how in quantize.targets(model, settings.quantize).items() if settings.quantize else ():

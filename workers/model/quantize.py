@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from workers.model.native.quantised import is_int8
 from workers.protocol.errors import StartupError
 
 GROUP = 32  # int4 weights to a scale. torchao's usual 128 doesn't divide the width of many small models
@@ -75,6 +76,13 @@ def quantize_layer(model: nn.Module, name: str, how: str, device: torch.device) 
     if not is_quantized(layer.weight):  # torchao skips, without a word, what it can't do
         raise StartupError(f"torchao did not quantise {name} to {how}. Try the other --quantize, or leave it out.")
     model.set_submodule(name, layer.eval())
+
+
+def guard_float16(model: nn.Module) -> None:
+    """Give a ready-quantised checkpoint's int8 layers the product that doesn't overflow."""
+    for layer in model.modules():
+        if type(layer) is nn.Linear and layer.weight.dtype == torch.float16 and is_int8(layer.weight):
+            layer.__class__ = HalfInt8Linear
 
 
 def is_quantized(tensor: Tensor) -> bool:

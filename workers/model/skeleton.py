@@ -87,8 +87,10 @@ class Skeleton:
         settings, text = self.settings, self.text
         parts = self._parts(itemsize, kind)
         hidden = getattr(text, "hidden_size", 4096)
-        rows, step_tokens = step_limits(settings, kind == "cpu")
+        rows, step_tokens = step_limits(settings, kind == "cpu", self.task != "generate")
         working = LIBRARIES + step_tokens * hidden * 32 * 4  # a layer's live activations are up to 32 rows a token
+        if settings.quantize and kind != "cpu":  # torchao widens an int8 matrix for each product
+            working += itemsize * max(each.numel() for each in self.model.parameters())
         token_bytes = sum(part.token_bytes for part in parts)
         if self.task != "generate":
             return Shape(parts, working)

@@ -64,7 +64,7 @@ class ModelSettings(Settings):
     bos_id: TokenId | None = None
     """The token id that begins every prompt. Default: the tokenizer's."""
     pad_id: TokenId | None = None
-    """The token id that pads batches. Default: the tokenizer's."""
+    """The token id that pads an encoder's batches. Default: the model's."""
     runner: Literal["auto", "paged", "per-sequence"] = "auto"
     """paged is the fast one, and per-sequence runs any model; auto checks which fits."""
     eager: bool = False

@@ -10,6 +10,7 @@ from tokenizers import normalizers
 from torch import nn
 
 from workers.engine.encoder import Batcher, EncoderEngine
+from workers.model.capacity import step_limits
 from workers.model.encoders.pooling import Pooler
 from workers.model.encoders.recipe import Recipe, read_recipe, unsupported
 from workers.model.encoders.runner import NOT_FINITE, EncoderRunner
@@ -55,8 +56,8 @@ def build_encoder(loaded: Loaded, tokenizer: Any, launch: Launch) -> BuiltEncode
     width, pads, speed = _warm_up(runner, short, long)
 
     on_cpu = loaded.input_device.type == "cpu"
-    step_tokens = settings.step_tokens or (1024 if on_cpu else 16384)
-    batcher = Batcher(settings.max_batch or (64 if on_cpu else 256), step_tokens, step_tokens // 8 if pads else 0)
+    max_batch, step_tokens = step_limits(settings, on_cpu, encoder=True)
+    batcher = Batcher(max_batch, step_tokens, step_tokens // 8 if pads else 0)
     labels = [] if pooler else [str(config.id2label[index]) for index in range(width)]
     info = EncoderInfo(frame=frame, prompt=recipe.prompt, width=width, labels=labels, activation=_activation(config))
     description = f"{task}: {pooler.description}, {width} dimensions" if pooler else f"{task}: {width}-label head"
