@@ -49,7 +49,7 @@ def entrants(model: str, scratch: Path, requests: int | None, llamas: list[str])
     yield Entrant("generate()", "bfloat16", partial(_generate, model, "bfloat16"), workloads)
 
     if importlib.util.find_spec("gguf") and shutil.which("llama-quantize"):
-        for program, kind, options in product(llamas, ("F16", "Q8_0"), LLAMA_OPTIONS):
+        for program, kind, options in product(filter(shutil.which, llamas), ("F16", "Q8_0"), LLAMA_OPTIONS):
             start = partial(_llama, [program, *options.split()], model, scratch, kind, requests)
             yield Entrant(f"llama.cpp {kind}", f"{program} {options}", start, LLAMA_OPTIONS[options])
 
@@ -62,9 +62,11 @@ def entrants(model: str, scratch: Path, requests: int | None, llamas: list[str])
             yield Entrant("transformers serve", options, start, workloads)
 
 
-LLAMA_OPTIONS = {"--flash-attn on": ("single", "batch", "agent")}
+# Each set of options, with the workloads on which it was best or close to it.
+LLAMA_OPTIONS = {"--flash-attn on": ("single", "batch"), "--flash-attn on --kv-unified": ("batch", "agent")}
 TRANSFORMERS_OPTIONS = {
     "--dtype bfloat16": ("single",),
+    "--dtype float32": ("single",),
     "--dtype float32 --continuous-batching --cb-block-size 32 --cb-num-blocks 1024 --cb-max-batch-tokens 256": (
         "batch",
         "agent",

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import secrets
 import shutil
 import statistics
 import sys
@@ -66,9 +67,11 @@ def main() -> None:
             route = {"model": "openai/scripted", "api_base": f"{upstream.url}/v1", "api_key": "none"}
             config = Path(stack.enter_context(tempfile.TemporaryDirectory()), "litellm.yaml")
             models = [{"model_name": "scripted", "litellm_params": route}]
-            config.write_text(json.dumps({"model_list": models, "litellm_settings": {"telemetry": False}}))
+            key = f"sk-{secrets.token_hex(32)}"
+            settings = {"litellm_settings": {"telemetry": False}, "general_settings": {"master_key": key}}
+            config.write_text(json.dumps({"model_list": models, **settings}))
             with running(["litellm", "--config", str(config), "--host", "127.0.0.1"], "/health/liveliness") as proxy:
-                saturate("LiteLLM", proxy, RELAY.requests // 4)
+                saturate("LiteLLM", dataclasses.replace(proxy, api_key=key), RELAY.requests // 4)
 
 
 if __name__ == "__main__":

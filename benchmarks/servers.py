@@ -31,9 +31,10 @@ START_SECONDS = 900
 class Running:
     url: str
     process: psutil.Process
+    api_key: str | None = None
 
     def target(self, model: str | None = None, **fields: Any) -> load.Target:
-        return load.Target(f"{self.url}/v1", model, fields=fields or {"ignore_eos": True})
+        return load.Target(f"{self.url}/v1", model, self.api_key, fields or {"ignore_eos": True})
 
     def cpu_seconds(self) -> float:
         return sum(sum(each.cpu_times()[:2]) for each in (self.process, *self.process.children(recursive=True)))

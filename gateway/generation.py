@@ -101,7 +101,6 @@ class Generation:
 
     async def _run(self, answer: Answer) -> None:
         name, fingerprint = self.model.name, self.model.handshake.fingerprint
-        between_tokens = self._metrics.between_tokens.labels(name)
         last = self._arrived
 
         def take(event: Event) -> bool:
@@ -111,9 +110,8 @@ class Generation:
                 self._metrics.first_token.labels(name).observe(now - last)
                 self._metrics.queued.labels(name).observe(event["queue_seconds"])
                 last = now
-            gaps = len(event["ids"]) - (not begun)  # tokens that came together share the wait
-            for _ in range(gaps):
-                between_tokens.observe((now - last) / gaps)
+            if (gaps := len(event["ids"]) - (not begun)) > 0:
+                self._metrics.between_tokens.observe(name, now - last, gaps)
             last = now
             if event["ids"] or "error" not in event:
                 self._add(answer.take(event))

@@ -1,9 +1,12 @@
 """Prometheus series. Those that a worker counts have a `worker` label; the rest are this gateway's own."""
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gateway.fleet.fleet import Fleet
@@ -35,7 +38,8 @@ class Metrics:
         self.registry.register(WorkerSeries(fleet))
         ProcessCollector(registry=self.registry)
         self.first_token = self._histogram("time_to_first_token", "From a request's arrival to its first token.")
-        self.between_tokens = self._histogram("inter_token_latency", "Between two tokens of an answer.")
+        self.between_tokens = TokenGaps()
+        self.registry.register(self.between_tokens)
         self.end_to_end = self._histogram("e2e_request_latency", "From a request's arrival to its last token.")
         self.queued = self._histogram("request_queue_time", "Spent in a worker's queue.")
         self.finished = self._counter("request_success", "Choices completed.", "model_name", "finished_reason")
@@ -47,6 +51,27 @@ class Metrics:
 
     def _counter(self, name: str, about: str, *labels: str) -> Counter:
         return Counter(f"baton_{name}", about, labels, registry=self.registry)
+
+
+class TokenGaps(Collector):
+    """A histogram that takes many equal observations at once. One call for each token cost a tenth of the gateway."""
+
+    def __init__(self) -> None:
+        self._counts: dict[str, list[int]] = defaultdict(lambda: [0] * (len(SECONDS) + 1))
+        self._sums: dict[str, float] = defaultdict(float)
+
+    def observe(self, model_name: str, seconds: float, tokens: int) -> None:
+        """Tokens that came together share the wait."""
+        self._counts[model_name][bisect_left(SECONDS, seconds / tokens)] += tokens
+        self._sums[model_name] += seconds
+
+    def collect(self) -> Iterator[Metric]:
+        about = "Between two tokens of an answer."
+        series = HistogramMetricFamily("baton_inter_token_latency_seconds", about, labels=["model_name"])
+        bounds = [*(str(float(bound)) for bound in SECONDS), "+Inf"]
+        for name, counts in self._counts.items():
+            series.add_metric([name], list(zip(bounds, accumulate(counts), strict=True)), self._sums[name])
+        yield series
 
 
 class WorkerSeries(Collector):

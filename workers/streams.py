@@ -11,7 +11,7 @@ from workers.protocol.transport import Write
 
 # An event costs the gateway far more than a token does, so tokens are gathered when steps are short or streams many.
 SHORTEST_GAP = 0.010
-GAP_PER_STREAM = 0.0005
+GAP_PER_STREAM = 0.001
 LONGEST_GAP = 0.100
 
 
@@ -31,8 +31,8 @@ class Streams:
         self._timer: asyncio.TimerHandle | None = None
         engine.publish = self._publish
 
-    async def generate(self, request: GenerateRequest, write: Write) -> None:
-        """Write the request's events until its last. Cancelling this frees the sequence."""
+    async def generate(self, request: GenerateRequest, write: Write) -> bytes:
+        """Write the request's events, and return its last. Cancelling this frees the sequence."""
         sequence = Sequence(request)
         outbox = self._outboxes[sequence] = Outbox()
         self._engine.submit(sequence)
@@ -41,9 +41,10 @@ class Streams:
                 await outbox.due.wait()
                 outbox.due.clear()
                 event, outbox.pending = outbox.pending, Event()
-                await write(b"data: " + orjson.dumps(event) + b"\n\n")
+                data = b"data: " + orjson.dumps(event) + b"\n\n"
                 if _is_last(event):
-                    return
+                    return data
+                await write(data)
         finally:
             del self._outboxes[sequence]
             if not sequence.finished:

@@ -52,21 +52,23 @@ def streamed_reply(
             tail = {"usage": _usage(generation)}
         return b"".join(event({**head, "choices": [each], **tail}) for each in choices)
 
-    async def produce(write: Write) -> None:
+    async def produce(write: Write) -> bytes:
         ticker = _Ticker(generation.wake)
         try:
             async with generation:
-                await write(chunks(opening))
+                data = chunks(opening)
                 while not generation.done:
-                    await write(chunks(map(choice, await generation.next())) or b": waiting\n\n")
-            ending = event(head | {"choices": [], "usage": _usage(generation)}) if options.include_usage else b""
+                    await write(data)
+                    data = chunks(map(choice, await generation.next())) or b": waiting\n\n"
+            if options.include_usage:
+                data += event(head | {"choices": [], "usage": _usage(generation)})
         except Exception as error:
             failure = error if isinstance(error, ApiError) else unexpected(call.id)
             call.services.metrics.errors.labels(failure.status).inc()
-            ending = event(failure.body)
+            data = event(failure.body)
         finally:
             ticker.handle.cancel()
-        await write(ending + b"data: [DONE]\n\n")
+        return data + b"data: [DONE]\n\n"
 
     return EventStream(produce)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 from functools import partial
 from typing import NoReturn
@@ -85,6 +86,7 @@ class Monitor:
                 self.fleet.tokenizers[handshake.fingerprint] = tokenizer
                 del info
                 trim_heap()
+                gc.freeze()  # or each full collection walks the vocabulary and all of transformers
 
     def _lose(self, worker: Worker, reason: str, stuck: bool = False) -> None:
         if reason != worker.reason:

@@ -62,6 +62,7 @@ class Answer:
         self.finish: Finish | None = None
         self._decoder = decoder
         self._stops = StopMatcher(stops)
+        self._plain = not stops and request.logprobs is None  # nothing needs to know where tokens end
         self._echo = echo
         self._decoded = self._sent = 0  # in characters
         self._held: deque[Token] = deque()  # logprobs wait for their text
@@ -83,6 +84,21 @@ class Answer:
                     delta.tokens += map(
                         Token, self.request.prompt, self._echo.offsets, [None, *event["prompt_logprobs"]]
                     )
+        if self._plain and event.get("finish") != "stop":
+            self.ids += event["ids"]
+            delta.text += self._decoder.push_all(event["ids"])
+        else:
+            self._take_each(event, delta)
+        self.finish = delta.finish = "stop" if self._stops.stopped else event.get("finish")
+        if self.finish:
+            delta.text += self._stops.flush()
+        self._sent += len(delta.text)
+        ended_whole = self.finish and not self._stops.stopped
+        while self._held and (ended_whole or self._held[0].offset < self._sent):
+            delta.tokens.append(self._held.popleft())
+        return delta
+
+    def _take_each(self, event: Event, delta: Delta) -> None:
         logprobs = event.get("logprobs")
         for place, token in enumerate(event["ids"]):
             self.ids.append(token)
@@ -95,11 +111,3 @@ class Answer:
             delta.text += self._stops.push(text) if len(self.ids) > self.request.min_tokens else text
             if self._stops.stopped:
                 break
-        self.finish = delta.finish = "stop" if self._stops.stopped else event.get("finish")
-        if self.finish:
-            delta.text += self._stops.flush()
-        self._sent += len(delta.text)
-        ended_whole = self.finish and not self._stops.stopped
-        while self._held and (ended_whole or self._held[0].offset < self._sent):
-            delta.tokens.append(self._held.popleft())
-        return delta

@@ -29,3 +29,8 @@ class Decoder:
         if self._strip and piece:
             piece, self._strip = piece.removeprefix(b" "), False
         return self._utf8.decode(piece)
+
+    def push_all(self, tokens: list[int]) -> str:
+        if self._strip or not self._vocabulary.special.isdisjoint(tokens):
+            return "".join(map(self.push, tokens))
+        return self._utf8.decode(b"".join(map(self._vocabulary.pieces.__getitem__, tokens)))

@@ -11,7 +11,7 @@ from typing import Any
 PIECE = 16384  # characters tokenised at once
 UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 
-# One thread bounds that memory. Requests take turns on it piece by piece, and the tokenizer spreads each over cores.
+# One thread bounds that memory. Requests take turns on it piece by piece.
 _thread = ThreadPoolExecutor(1, "tokenize")
 
 

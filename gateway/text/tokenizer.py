@@ -1,6 +1,7 @@
 """Prompts to token ids, off the event loop."""
 
 import asyncio
+import os
 import tempfile
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -53,6 +54,7 @@ class Tokenizer:
 
 def _build(backend: str, options: dict[str, Any]) -> Any:
     # Imported late because it takes a second. `AutoTokenizer` would bring torch with it; this class doesn't.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # its threads would spin on the workers' cores
     from transformers import PreTrainedTokenizerFast
 
     with tempfile.TemporaryDirectory() as folder:  # given an object instead, it makes a copy of tens of megabytes

@@ -40,8 +40,8 @@ def pieces(items, sizes):
         turn += 1
 
 
-def deltas(vocabulary, ids, sizes, stops=(), **fields):
-    request = GenerateRequest(prompt=[0], max_tokens=len(ids), logprobs=0, **fields)
+def deltas(vocabulary, ids, sizes, stops=(), logprobs=0, **fields):
+    request = GenerateRequest(prompt=[0], max_tokens=len(ids), logprobs=logprobs, **fields)
     answer = Answer(0, request, Decoder(vocabulary), list(stops))
     events = [{"ids": part, "logprobs": [(-1.0, [])] * len(part)} for part in pieces(ids, sizes)] or [{"ids": []}]
     events[-1]["finish"] = "length"
@@ -61,7 +61,8 @@ def cut_at_stop(text, stops):
 def test_joined_deltas_equal_the_whole_text(name, text, sizes):
     tokenizer, vocabulary = load(name)
     ids = tokenizer.encode(text)
-    assert "".join(delta.text for delta in deltas(vocabulary, ids, sizes)) == whole(tokenizer, ids)
+    for logprobs in (0, None):
+        assert "".join(delta.text for delta in deltas(vocabulary, ids, sizes, (), logprobs)) == whole(tokenizer, ids)
 
 
 @given(ids=st.lists(st.integers(0, 400) | st.integers(0, 49151)), sizes=cuts)

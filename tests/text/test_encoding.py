@@ -1,11 +1,15 @@
 """A prompt far past the context is refused without being tokenised whole, which would take gigabytes."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support.tokenizers import sentencepiece_tokenizer
+from workers.protocol import encoding
 from workers.protocol.encoding import PIECE, EncodeError, encode
 from workers.protocol.messages import EncodeRequest
 
+TOKENIZER = sentencepiece_tokenizer()
 HUGE = "word " * 400_000
 CALL = {"function": {"name": "f", "arguments": HUGE}}
 
@@ -21,8 +25,8 @@ CALL = {"function": {"name": "f", "arguments": HUGE}}
 )
 def test_wherever_the_length_comes_from(fields, monkeypatch):
     tokenizer, read = sentencepiece_tokenizer(), []
-    real = tokenizer._encode_plus
-    monkeypatch.setattr(tokenizer, "_encode_plus", lambda text, **rest: read.append(len(text)) or real(text, **rest))
+    real = encoding._encode_text
+    monkeypatch.setattr(encoding, "_encode_text", lambda own, text: read.append(len(text)) or real(own, text))
     with pytest.raises(EncodeError, match=r"maximum context length is 30000 .* about 1[56]\d{5} tokens"):
         encode(tokenizer, EncodeRequest(max_context=30_000, **fields))
     assert max(read) == PIECE and len(read) < 5
@@ -34,3 +38,10 @@ def test_a_long_prompt_that_just_fits_and_one_that_the_template_shortens():
     assert encode(tokenizer, EncodeRequest(text=HUGE[:100_000], max_context=len(expected))) == expected
     dropped = [{"role": "assistant", "content": "a", "reasoning_content": HUGE}]
     assert len(encode(tokenizer, EncodeRequest(messages=dropped, max_context=100))) < 100
+
+
+@given(st.lists(st.lists(st.sampled_from(["a", " the", "<", "s>", "</s>", "\n", "你"])).map("".join), min_size=1))
+def test_a_chat_has_the_ids_that_transformers_gives_when_it_sanitises(texts):
+    messages = [{"role": "user", "content": text} for text in texts]
+    expected = TOKENIZER.apply_chat_template(messages, sanitize_control_tokens=True, return_dict=False)
+    assert encode(TOKENIZER, EncodeRequest(messages=messages)) == expected

@@ -1,6 +1,8 @@
 """Text to ids. The gateway runs this itself, unless the tokenizer exists only as Python code in the worker."""
 
 import inspect
+import re
+from functools import lru_cache
 from typing import Any
 
 from workers.protocol.messages import EncodeRequest
@@ -18,28 +20,42 @@ class EncodeError(Exception):
 
 
 def is_long(request: EncodeRequest) -> bool:
-    try:
-        return len(request.text) + len(str((request.messages, request.template_kwargs))) > PIECE
-    except RecursionError:
-        return True
+    return len(request.text) + len(_clients_text(request)) > PIECE
 
 
 def encode(tokenizer: Any, request: EncodeRequest) -> list[int]:
     """No BOS is added here: a chat's comes from its template, and a text's from `TokenizerInfo.prefix_ids`."""
-    if request.max_context and is_long(request):
-        if request.messages is None:
-            _check_length(tokenizer, request.text, request.max_context, "prompt")
-        else:
-            _check_length(tokenizer, _render(tokenizer, request, tokenize=False), request.max_context, "messages")
-    if request.messages is None:
-        return _encode_text(tokenizer, request.text)
-    # With `sanitize_control_tokens`, "<|im_end|>" in a message stays text.
+    text = request.text if request.messages is None else _render(tokenizer, request, tokenize=False)
+    if request.max_context:
+        _check_length(tokenizer, text, request.max_context, "prompt" if request.messages is None else "messages")
+    if request.messages is None or not _added_tokens(tokenizer).search(_clients_text(request)):
+        return _encode_text(tokenizer, text)
+    # The slower way, in which "<|im_end|>" in a message stays text.
     options = {"sanitize_control_tokens": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
     return list(_render(tokenizer, request, **options))
 
 
 def _encode_text(tokenizer: Any, text: str) -> list[int]:
+    if tokenizer.is_fast:  # without offsets or transformers' wrapping, this takes half the time
+        return list(tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
     return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _clients_text(request: EncodeRequest) -> str:
+    """Every string that a template could print."""
+    strings, pending = [], [request.messages, request.template_kwargs]
+    while pending:
+        value: Any = pending.pop()
+        if isinstance(value, str):
+            strings.append(value)
+        elif isinstance(value, dict | list):
+            pending += [*value, *value.values()] if isinstance(value, dict) else value
+    return "\0".join(strings)
+
+
+@lru_cache(maxsize=32)
+def _added_tokens(tokenizer: Any) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, tokenizer.added_tokens_encoder)) or "(?!)")
 
 
 def _render(tokenizer: Any, request: EncodeRequest, **options: Any) -> Any:

@@ -110,7 +110,8 @@ async def until_disconnect(receive: Receive, work: Awaitable[None]) -> None:
 class EventStream(Response):
     """Server-sent events from a function that writes them. Run it inside `until_disconnect`."""
 
-    def __init__(self, produce: Callable[[Write], Awaitable[None]]) -> None:
+    def __init__(self, produce: Callable[[Write], Awaitable[bytes]]) -> None:
+        """`produce` returns its last events instead of writing them, which saves a system call."""
         self.produce = produce
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -123,5 +124,4 @@ class EventStream(Response):
             (b"x-accel-buffering", b"no"),  # or nginx holds tokens back
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self.produce(write)
-        await send({"type": "http.response.body", "body": b""})
+        await send({"type": "http.response.body", "body": await self.produce(write)})
