@@ -1,7 +1,7 @@
 """An embedder's speed through a running server, and the gateway's memory and delay under the largest requests.
 
 baton serve sentence-transformers/all-MiniLM-L6-v2
-python benchmarks/encoders.py http://127.0.0.1:8000
+python -m benchmarks.encoders http://127.0.0.1:8000
 """
 
 import argparse

@@ -62,11 +62,10 @@ def entrants(model: str, scratch: Path, requests: int | None, llamas: list[str])
             yield Entrant("transformers serve", options, start, workloads)
 
 
-# Each set of options, with the workloads on which it was best or close to it.
-LLAMA_OPTIONS = {"--flash-attn on": ("single", "batch"), "--flash-attn on --kv-unified": ("batch", "agent")}
+# Each set of options, with the workloads on which it was best in short trials.
+LLAMA_OPTIONS = {"--flash-attn on": ("single",), "--flash-attn on --kv-unified": ("batch", "agent")}
 TRANSFORMERS_OPTIONS = {
     "--dtype bfloat16": ("single",),
-    "--dtype float32": ("single",),
     "--dtype float32 --continuous-batching --cb-block-size 32 --cb-num-blocks 1024 --cb-max-batch-tokens 256": (
         "batch",
         "agent",

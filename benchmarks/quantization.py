@@ -1,6 +1,6 @@
 """Weight memory and perplexity in bfloat16, int8 and int4, with the model loaded just as a worker loads it.
 
-python benchmarks/quantization.py [MODEL] [--text FILE] [--tokens N] [--devices cpu]
+python -m benchmarks.quantization [MODEL] [--text FILE] [--tokens N] [--devices cpu]
 """
 
 import argparse

@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import click
 import httpx
 from transformers import AutoTokenizer
 
@@ -18,7 +19,6 @@ from benchmarks.servers import BATON, SMOL, Running, machine, measure, running, 
 from gateway.bench.workloads import WORKLOADS
 from tests.support.scripted import ScriptedWorker
 
-STEP_SECONDS = 0.001  # faster than any relay, so that all are saturated
 RELAY = WORKLOADS["relay"]
 PEERS = [sys.executable, "-m", "benchmarks.relay_peers"]
 
@@ -50,17 +50,19 @@ def added_latency(gateway: Running, worker_url: str) -> None:
     print(f"Baton adds {1000 * (statistics.median(through) - statistics.median(direct)):.2f} ms to the first token")
 
 
-def main() -> None:
+@click.command(help=__doc__)
+@click.option("--step", default=0.001, help="The worker's seconds a step. The default saturates every relay.")
+def main(step: float) -> None:
     print(machine())
     with (
-        ScriptedWorker(STEP_SECONDS, tokenizer=SMOL) as worker,
+        ScriptedWorker(step, tokenizer=SMOL) as worker,
         running([*BATON, "gateway", "--worker", worker.url]) as gateway,
     ):
         saturate("Baton", gateway, RELAY.requests)
         added_latency(gateway, worker.url)
         print(f"Baton's gateway holds {gateway.process.memory_info().rss / 1e6:.0f} MB")
     with contextlib.ExitStack() as stack:
-        upstream = stack.enter_context(running([*PEERS, "upstream", str(STEP_SECONDS)]))
+        upstream = stack.enter_context(running([*PEERS, "upstream", str(step)]))
         with running([*PEERS, "bare", upstream.url]) as bare:
             saturate("bare relay", bare, RELAY.requests // 2)
         if shutil.which("litellm"):

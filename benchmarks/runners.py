@@ -1,6 +1,6 @@
 """Throughput of each runner under many clients, in the engine itself, with no HTTP.
 
-python benchmarks/runners.py [MODEL] [--clients 16] [--prompt 232] [--answer 128]
+python -m benchmarks.runners [MODEL] [--clients 16] [--prompt 232] [--answer 128]
 """
 
 import argparse

@@ -30,7 +30,9 @@ class Target:
     timeout: float = 600  # seconds of silence
 
     def client(self, certificates: ssl.SSLContext | bool = True) -> httpx.AsyncClient:
-        headers = {"authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        headers = {"connection": "close"}  # some servers close it anyway, just as the next request is sent
+        if self.api_key:
+            headers["authorization"] = f"Bearer {self.api_key}"
         return httpx.AsyncClient(
             base_url=self.url, headers=headers, timeout=self.timeout, verify=certificates, trust_env=False
         )

@@ -34,7 +34,8 @@ class Connection(asyncio.Protocol):
     def __init__(self, idle: list["Connection"]) -> None:
         self._idle = idle  # where it waits between streams
         self._parser = httptools.HttpResponseParser(self)
-        self._body = b""
+        self._body = bytearray()
+        self._has_event = False
         self._complete = False
         self._ending = False  # the worker has sent its last event, so the connection is worth keeping
         self._idle_since = 0.0
@@ -45,7 +46,7 @@ class Connection(asyncio.Protocol):
 
     async def stream(self, request: bytes, take: Take) -> None:
         """Raises Refused, OSError, or whatever `take` raises."""
-        self._take, self._body, self._complete, self._ending = take, b"", False, False
+        self._take, self._body, self._complete, self._ending = take, bytearray(), False, False
         outcome = self._outcome = asyncio.get_running_loop().create_future()
         self._transport.write(request)
         try:
@@ -65,6 +66,7 @@ class Connection(asyncio.Protocol):
 
     def on_body(self, body: bytes) -> None:
         self._body += body
+        self._has_event |= b"\n" in body
 
     def on_message_complete(self) -> None:
         self._complete = True
@@ -75,7 +77,7 @@ class Connection(asyncio.Protocol):
             if (status := self._parser.get_status_code()) == 200:
                 self._read_events()
             elif self._complete:
-                raise Refused(status, self._body)
+                raise Refused(status, bytes(self._body))
         except (httptools.HttpParserError, orjson.JSONDecodeError):
             self._settle(ConnectionError("it does not answer like a Baton worker"))
         except Exception as error:
@@ -87,6 +89,9 @@ class Connection(asyncio.Protocol):
                 self._idle.append(self)
 
     def _read_events(self) -> None:
+        if not self._has_event:  # or an event of megabytes would be searched again at every read
+            return
+        self._has_event = False
         *blocks, self._body = self._body.split(b"\n\n")
         if not blocks or self._outcome is None or self._outcome.done():
             return

@@ -6,15 +6,19 @@ import torch
 from tests.support.engines import request, run, start_service
 from tests.support.models import greedy, random_prompt, save_tiny
 from workers.engine.cache import PAGE_SIZE
+from workers.engine.lookup import count_right
 from workers.engine.loop import Engine
+from workers.engine.sequence import Chunk, Sequence
 from workers.model import tuning
 from workers.model.attention import plain
 from workers.model.attention.layout import Layout, Span
 from workers.model.graphs import Graphs
-from workers.model.native.build import has_compiler
+from workers.model.native.build import can_build
 from workers.model.peak import largest_step
+from workers.model.probe import take_reference
+from workers.model.results import Outcome
 
-needs_compiler = pytest.mark.skipif(not has_compiler(), reason="needs a C compiler")
+needs_compiler = pytest.mark.skipif(not can_build(), reason="needs a C compiler")
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 17, 70)]
 FEW_WORDS = dict.fromkeys((10, 11, 12), 100)  # with three words to choose from, the text soon repeats itself
 
@@ -82,6 +86,8 @@ def assert_same(events, expected):
 def test_speculation_changes_no_token(tiny, eager):
     penalised = request(PROMPTS[1], 80, 0.5, logit_bias=FEW_WORDS, frequency_penalty=0.05, repetition_penalty=1.01)
     off, on = (start_service(tiny[0], speculate=each, eager=eager).engine for each in (False, True))
+    assert on.scheduler.free_rows == (8 if can_build() and not eager else 0)
+    on.scheduler.free_rows = 8
     assert_same(run(on, *varied_requests(), penalised), run(off, *varied_requests(), penalised))
     assert 20 < on.stats.accepted_tokens < on.stats.guessed_tokens and off.stats.guessed_tokens == 0
 
@@ -90,7 +96,8 @@ def test_speculation_changes_no_token(tiny, eager):
 def test_a_gpus_way_of_stepping_gives_the_same_tokens(tiny, speculate):
     """Padded, fixed buffers, and steps queued before their tokens are known. Only the capture itself needs a GPU."""
     expected = run(start_service(tiny[0], speculate=False).engine, *varied_requests())
-    usual = start_service(tiny[0], eager=True, speculate=speculate).engine
+    usual = start_service(tiny[0], eager=True).engine
+    usual.scheduler.free_rows, usual.scheduler.fewest_guesses = 8 * speculate, 2
     runner, sizes, followed = usual.runner, set(), []
 
     def from_buffers(token_ids, layout):
@@ -110,7 +117,8 @@ def test_a_gpus_way_of_stepping_gives_the_same_tokens(tiny, speculate):
         runner.shortcut = Graphs(from_buffers, torch.device("cpu"), 12, 512, capture=lambda step: step)
     engine = Engine(usual.scheduler, runner, launch)
     assert_same(run(engine, *varied_requests()), expected)
-    assert {1, 2, 4} <= sizes <= {1, 2, 4, 8, 12} or (speculate and 8 in sizes)
+    assert 4 in sizes and sizes <= {1, 2, 4, 8, 12}
+    assert (engine.stats.accepted_tokens > 0) == speculate
     assert sum(followed) > 10 and engine.stats.kv_usage == 0
 
 
@@ -118,3 +126,23 @@ def test_the_step_that_sizes_a_gpus_cache_can_be_run(tiny):
     runner = start_service(tiny[0]).engine.runner
     results = runner.run(largest_step(context=512, rows=4, step_tokens=300))
     assert [len(result.ids) for result in results] == [1] * 6 and len(results[1].prompt_logprobs) == 255
+
+
+@pytest.mark.parametrize("broken_from", [None, 100])
+def test_a_kernel_that_is_wrong_only_on_long_prompts_is_caught(tiny, broken_from):
+    def kernel(query, *rest):
+        return plain.attend(query, *rest) * (0.5 if broken_from and len(query) > broken_from else 1)
+
+    runner = start_service(tiny[0], eager=True).engine.runner
+    reference = take_reference(runner.model, torch.device("cpu"), 512)
+    fault = tuning.try_attention(runner, [kernel] * 2, reference, 512)
+    assert (fault is None, runner.attend[0] is kernel) == (broken_from is None,) * 2
+
+
+def test_a_broken_row_behind_a_guess_fails_nothing():
+    sequence = Sequence(request([1, 2], 9, generated=[3]))
+    sequence.computed = 2
+    logits = torch.eye(8)[[4, 5, 6]]
+    logits[2] = torch.nan
+    (result,) = Outcome([Chunk(sequence, 1, [4, 5])], logits).results()
+    assert (result.ids, result.error, count_right([4, 5], result.ids, [])) == ([4, 5], None, 1)

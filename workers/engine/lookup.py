@@ -32,5 +32,8 @@ def guess(sequence: Sequence, most: int) -> list[int]:
 
 def count_right(guesses: list[int], sampled: list[int], stop_ids: list[int]) -> int:
     """How many guesses stand. The token sampled after the last of them is good too."""
-    pairs = enumerate(zip(guesses, sampled, strict=False))
-    return next((at for at, (guessed, token) in pairs if guessed != token or token in stop_ids), len(guesses))
+    pairs = enumerate(zip(guesses, sampled[:-1], strict=False))
+    return next(
+        (at for at, (guessed, token) in pairs if guessed != token or token in stop_ids),
+        min(len(guesses), max(0, len(sampled) - 1)),
+    )

@@ -16,12 +16,21 @@ MAX_SCORED = 256  # prompt positions scored in one step; each costs a whole row 
 
 
 class Scheduler:
-    def __init__(self, cache: KVCache, max_batch: int, step_tokens: int, stages: int = 1, free_rows: int = 0) -> None:
+    def __init__(
+        self,
+        cache: KVCache,
+        max_batch: int,
+        step_tokens: int,
+        stages: int = 1,
+        free_rows: int = 0,
+        fewest_guesses: int = 1,
+    ) -> None:
         self.cache = cache
         self.max_batch = max_batch
         self.step_tokens = step_tokens
         self.stages = stages  # how many batches are in flight at once
         self.free_rows = min(free_rows, step_tokens)  # a step with fewer rows is filled up with guesses
+        self.fewest_guesses = fewest_guesses
         self.running: list[Sequence] = []  # oldest first, and all older than those waiting
         self.waiting: deque[Sequence] = deque()
         self._computing: set[bytes] = set()  # hashes of the pages that batches in flight are filling
@@ -85,7 +94,7 @@ class Scheduler:
             reads_history = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
             if sequence.finished or reads_history or not chunk.samples or chunk.scores or chunk.guesses:
                 return []
-            if len(guess(sequence, self.free_rows - len(batch))) > 1:  # checking these is worth more
+            if len(guess(sequence, self.free_rows - len(batch))) >= self.fewest_guesses:  # checking these is worth more
                 return []
         following = [
             Chunk(chunk.sequence, 1, follows=row)
@@ -118,7 +127,7 @@ class Scheduler:
         for index, chunk in enumerate(batch if spare > 0 else []):
             sequence = chunk.sequence
             guesses = guess(sequence, spare) if _is_decoding(sequence) else []
-            if guesses and self.cache.grow(sequence, chunk.stop + len(guesses)):
+            if len(guesses) >= self.fewest_guesses and self.cache.grow(sequence, chunk.stop + len(guesses)):
                 batch[index] = Chunk(sequence, 1, guesses)
                 batch[index].fills = chunk.fills
                 spare -= len(guesses)

@@ -28,6 +28,7 @@ class Graphs:
         sizes = [size for size in SIZES if size < rows] + [min(rows, SIZES[-1])]
         self._device = device
         self._most = sizes[-1]
+        self._logits: Tensor | None = None
 
         def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
@@ -40,7 +41,15 @@ class Graphs:
 
         def step(size: int) -> Replay:
             tensors = (self._positions[:size], self._slots[:size], starts[: size + 1], self._lengths[:size])
-            return lambda: forward(self._ids[:size], Layout((), PAGE_SIZE, *tensors, self._table[:size]))
+            layout = Layout((), PAGE_SIZE, *tensors, self._table[:size])
+
+            def run() -> Tensor:
+                logits = forward(self._ids[:size], layout)
+                if self._logits is None:  # in the first, uncaptured run; all graphs then write here
+                    self._logits = torch.empty_like(logits)
+                return self._logits[:size].copy_(logits)
+
+            return run
 
         # The largest first, so that the rest fit in the memory that it leaves.
         self._replays = {size: capture(step(size)) for size in sorted(set(sizes), reverse=True)}
@@ -77,7 +86,8 @@ def cuda_capture(device: torch.device) -> Capture:
             torch.cuda.set_sync_debug_mode("default")
             stream.synchronize()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, stream=stream):
+        # The outer block puts the stream back, which `graph` doesn't if the capture breaks.
+        with torch.cuda.stream(stream), torch.cuda.graph(graph, pool=pool, stream=stream):
             logits = step()
 
         def replay() -> Tensor:

@@ -6,36 +6,39 @@ from workers.engine.cache import PAGE_SIZE
 from workers.engine.scheduler import MAX_SCORED
 from workers.engine.sequence import Chunk, Sequence
 from workers.model.paged import PagedRunner
+from workers.protocol.errors import StartupError
 from workers.protocol.messages import GenerateRequest, Sampling
 
-MARGIN = 1.25  # the allocator can't always reuse what a step of another shape has left
-GRAPH_BYTES = 512 * 2**20  # CUDA graphs keep activations of their own, and are captured after the cache is made
+MARGIN = 1.1  # the allocator can't always reuse what a step of another shape has left
+GRAPH_SHARE = 0.3
 
 
 def measured_room(
-    runner: PagedRunner, budgets: dict[torch.device, int], context: int, rows: int, step_tokens: int, stages: int
+    runner: PagedRunner, budgets: dict[torch.device, int], step: list[Chunk], stages: int, graphs: bool
 ) -> dict[torch.device, int]:
-    """The bytes left for KV on each GPU of `budgets`. The step's pages are all page 1, as only sizes matter."""
+    """The bytes left for KV on each GPU of `budgets`."""
     for cache in runner.caches:
         cache.zero_()
-    held = {}
+    torch.accelerator.empty_cache()
+    held = {device: torch.accelerator.memory_reserved(device) for device in budgets}
     for device in budgets:
-        with torch.accelerator.device_index(device.index):
-            torch.accelerator.empty_cache()
-        torch.accelerator.reset_peak_memory_stats(device.index)
-        held[device] = torch.accelerator.memory_reserved(device.index)
-    runner.run(largest_step(context, rows, step_tokens))
-    room = {}
-    for device, budget in budgets.items():
-        step = torch.accelerator.max_memory_reserved(device.index) - held[device]
-        room[device] = int(budget - held[device] - MARGIN * step * stages - GRAPH_BYTES)
-        with torch.accelerator.device_index(device.index):
-            torch.accelerator.empty_cache()
-    return room
+        torch.accelerator.reset_peak_memory_stats(device)
+    try:
+        runner.run(step)
+    except torch.OutOfMemoryError:
+        raise StartupError("Not enough memory for the largest step. Lower --step-tokens or --max-batch.") from None
+    peaks = {device: torch.accelerator.max_memory_reserved(device) - held[device] for device in budgets}
+    torch.accelerator.empty_cache()
+    # A stage holds one batch while the one ahead of it is sampled. Graphs keep a smaller step's memory for good.
+    copies = MARGIN * min(stages, 2) + GRAPH_SHARE * graphs
+    return {device: int(budget - held[device] - copies * peaks[device]) for device, budget in budgets.items()}
 
 
 def largest_step(context: int, rows: int, step_tokens: int) -> list[Chunk]:
-    """A full batch with every costly option on, beside a scored prompt and one that ends at the context's end."""
+    """A full batch with every costly option on, beside a scored prompt and one that ends at the context's end.
+
+    Only sizes matter, so every page is page 1.
+    """
 
     def chunk(length: int, count: int, score: bool = False) -> Chunk:
         sampling = Sampling(top_k=50, top_p=0.9)

@@ -21,6 +21,7 @@ Logits = Callable[[list[int], list[Span], list[int]], Tensor]  # as PagedRunner.
 PAGES = ([3], [5, 1], [2, 4])
 STOPS = ((4, 5, 6), (9, 19, 20), (7, 16, 17))
 PROBE_PAGES = 5
+LONG_TOKENS, LONG_PAGES = 300, 19  # enough for the Triton kernel's wide tiles, and for it to split a decode
 
 # Errors as a share of the spread of the logits. See docs/models.md for what rounding alone gives.
 FINE = 0.002
@@ -69,6 +70,22 @@ def probe(reference: Reference, logits: Logits) -> str | None:
         if fault := difference(torch.cat(expected)[rows], actual, reference.coarse):
             return fault
     return None
+
+
+def long_logits(model: Any, context: int, logits: Logits) -> list[Tensor]:
+    """Of a long prompt's last rows, and of the decode step after it."""
+    *prompt, last = sample_tokens(model, min(LONG_TOKENS, context), seed=9)
+    pages, count = range(LONG_PAGES, 0, -1), len(prompt)
+    first = logits(prompt, [Span(0, count, pages)], list(range(count))[::-20])
+    return [each.float().cpu() for each in (first, logits([last], [Span(count, count + 1, pages)], [0]))]
+
+
+def long_probe(model: Any, context: int, expected: list[Tensor], logits: Logits, coarse: bool) -> str | None:
+    try:
+        actual = long_logits(model, context, logits)
+    except Exception as error:
+        return f"it raised {describe(error)}"
+    return next(filter(None, (difference(*pair, coarse) for pair in zip(expected, actual, strict=True))), None)
 
 
 def difference(expected: Tensor, actual: Tensor, coarse: bool) -> str | None:

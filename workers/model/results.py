@@ -49,8 +49,14 @@ class Outcome:
         finite, tokens, *described = self._download.wait()
         logprobs = dict(zip(self._wanted, zip(*described, strict=True), strict=True))
         results = {chunk: Result() for chunk in self._batch}
+        broken: set[Chunk] = set()
         for row, (chunk, position) in enumerate(self._rows):
             result, scored = results[chunk], position in chunk.scores
+            # A row that checks a guess may be thrown away. If it is broken, the next step computes it again.
+            if not finite[row] and result.ids:
+                broken.add(chunk)
+            if chunk in broken:
+                continue
             if not finite[row]:
                 result.error = NOT_FINITE
             if not scored:

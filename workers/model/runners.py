@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from workers.engine.cache import KVCache
 from workers.engine.loop import Engine
 from workers.engine.scheduler import Scheduler
@@ -9,7 +11,7 @@ from workers.model import traits
 from workers.model.capacity import Capacity, context_limit, size_cache, size_states, step_limits
 from workers.model.loading import Loaded
 from workers.model.paged import PagedRunner
-from workers.model.peak import measured_room
+from workers.model.peak import largest_step, measured_room
 from workers.model.per_sequence.runner import PerSequenceRunner
 from workers.model.per_sequence.steps import Stepper
 from workers.model.per_sequence.trial import Trial
@@ -20,10 +22,6 @@ from workers.model.tuning import Tuning
 from workers.model.weight_use import WeightUse
 from workers.protocol.errors import StartupError
 from workers.protocol.settings import ModelSettings
-
-# A step of up to this many rows is bound by reading the weights, so rows that check guesses cost next to nothing.
-CPU_FREE_ROWS = 8
-GPU_FREE_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -56,21 +54,31 @@ def _paged(loaded: Loaded, settings: ModelSettings, context: int) -> Built:
     runner, reference = _fit_paged(loaded, settings, context, use)
     tuning = Tuning(settings.eager)
     tuning.pack(loaded.model, use, lambda: probe(reference, runner.logits))
-    tuning.tune(runner, reference, loaded.stages)
+    tuning.tune(runner, reference, loaded.stages, context)
 
-    on_cpu = all(layer.device.type == "cpu" for layer in runner.layers)
-    room = loaded.kv_room
-    if gpus := {device: budget for device, budget in loaded.budgets.items() if device.type in ("cuda", "xpu")}:
-        room = room | measured_room(runner, gpus, context, *step_limits(settings, on_cpu), loaded.stages)
+    room = loaded.kv_room | _gpu_room(loaded, settings, context, runner)
     capacity = size_cache(settings, context, room, runner.token_bytes(), runner.window)
     runner.allocate(max(capacity.pages, PROBE_PAGES))
-    free_rows = (CPU_FREE_ROWS if on_cpu else GPU_FREE_ROWS) if settings.speculate else 0
+    free_rows = tuning.free_rows(runner) if settings.speculate else 0
     tuning.capture(runner, reference, max(capacity.max_batch, free_rows), context)
 
+    ahead = tuning.execution == "captured"
     cache = KVCache(capacity.pages, window=runner.window)
-    scheduler = Scheduler(cache, capacity.max_batch, capacity.step_tokens, loaded.stages, free_rows)
-    engine = Engine(scheduler, runner, runner.launch if tuning.execution == "captured" else None)
+    # One guess is not worth the wait that checking it puts between two queued steps.
+    scheduler = Scheduler(cache, capacity.max_batch, capacity.step_tokens, loaded.stages, free_rows, 1 + ahead)
+    engine = Engine(scheduler, runner, runner.launch if ahead else None)
     return Built(engine, capacity, "paged", "its logits match the model's own forward pass", tuning)
+
+
+def _gpu_room(loaded: Loaded, settings: ModelSettings, context: int, runner: PagedRunner) -> dict[torch.device, int]:
+    """Measured, unless part of the model is offloaded and the largest step would take minutes."""
+    if any(parameter.device.type not in ("cuda", "xpu") for parameter in loaded.model.parameters()):
+        return {}
+    rows, step_tokens = step_limits(settings, on_cpu=False)
+    planned = min(loaded.kv_room[device] // size for device, size in runner.token_bytes().items())
+    step = largest_step(max(1, min(context, planned)), -(-rows // loaded.stages), step_tokens)
+    budgets = {device: budget for device, budget in loaded.budgets.items() if device.type != "cpu"}
+    return measured_room(runner, budgets, step, loaded.stages, graphs=runner.on_one_device and not settings.eager)
 
 
 def _fit_paged(loaded: Loaded, settings: ModelSettings, context: int, use: WeightUse) -> tuple[PagedRunner, Reference]:

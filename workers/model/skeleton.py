@@ -21,7 +21,7 @@ from workers.devices.placement import Placement, place
 from workers.devices.shape import Part, Shape
 from workers.model import quantize
 from workers.model.capacity import step_limits
-from workers.model.native.build import has_compiler
+from workers.model.native.build import can_build
 from workers.model.native.decoder import FAMILIES
 from workers.model.tasks import auto_class, detect_task
 from workers.protocol.errors import StartupError
@@ -67,8 +67,9 @@ class Skeleton:
         dtypes: list[str] = [settings.dtype]
         if settings.dtype == "auto":
             quantized = bool(settings.quantize or self.ready_quantized)
+            on_one_cpu = [device.name for device in devices] == ["cpu"]
             fusable = type(self.model).__name__.removesuffix("ForCausalLM") in FAMILIES
-            fused = fusable and len(devices) == 1 and not (settings.eager or settings.device_map) and has_compiler()
+            fused = fusable and on_one_cpu and not (settings.eager or settings.device_map) and can_build()
             dtypes = auto_dtypes(devices, self.saved_dtype, self.config.model_type, quantized, fused)
         for dtype in dtypes:
             shape = self.shape(dtype, devices[0].kind)

@@ -21,13 +21,17 @@ from workers.model.native.decoder import FusedDecoder
 from workers.model.native.linear import pack_linears
 from workers.model.native.memory import Arena
 from workers.model.paged import PagedRunner, Shortcut
-from workers.model.probe import Reference, describe, probe
+from workers.model.probe import LONG_PAGES, Reference, describe, long_logits, long_probe, probe
 from workers.model.survey import Layer
 from workers.model.weight_use import WeightUse
 from workers.protocol.deployment import Execution
 from workers.protocol.errors import StartupError
 
 log = logging.getLogger("baton")
+
+# A step of up to this many rows is bound by reading the weights, so rows that check guesses cost next to nothing.
+CPU_FREE_ROWS = 8
+GPU_FREE_ROWS = 64
 
 
 @dataclass
@@ -63,18 +67,18 @@ class Tuning:
             fix = "--eager" if self.native else "--dtype bfloat16"
             raise StartupError(f"With its weights packed, the model changed: {found}. Use {fix}.")
 
-    def tune(self, runner: PagedRunner, reference: Reference, stages: int) -> None:
+    def tune(self, runner: PagedRunner, reference: Reference, stages: int, context: int) -> None:
         """All that doesn't depend on where the final KV cache lies."""
         if self.eager:
             return
         on_cpu = all(layer.device.type == "cpu" for layer in runner.layers)
-        runner.attend = [self._attention(layer) for layer in runner.layers]
-        name = "native" if on_cpu else "Triton"
-        if any(attend is not plain.attend for attend in runner.attend):
-            if self._passes(f"{name} attention", probe(reference, runner.logits)):
-                self.notes.append(f"{name} attention")
-            else:
-                runner.attend = [plain.attend] * len(runner.layers)
+        kernels = [self._attention(layer) for layer in runner.layers]
+        if chosen := set(kernels) - {plain.attend}:
+            name = "native attention" if chosen == {native_attention.attend} else "Triton attention"
+            if self._passes(
+                name, try_attention(runner, kernels, reference, context if name.startswith("Triton") else 0)
+            ):
+                self.notes.append(name)
         if not self.native:
             return
         if on_cpu and all(parameter.is_cpu for parameter in runner.model.parameters()):
@@ -87,6 +91,20 @@ class Tuning:
             self.notes.append("not fused, since its sliding windows are unusual")
         elif self._adopt(runner, reference, "The fused step", step):
             self.execution, self.notes = "compiled", ["each step is one native call"]
+
+    def free_rows(self, runner: PagedRunner) -> int:
+        """How many rows a step may be filled to with guesses."""
+        kinds = {parameter.device.type for parameter in runner.model.parameters()}
+        if any("expert" in name for name, _ in runner.model.named_modules()):
+            obstacle = "each guess would read other experts"
+        elif len(kinds) > 1:
+            obstacle = "it is offloaded"
+        elif kinds <= {"cpu"} and not self.native:
+            obstacle = "guesses cost too much on plain torch"
+        else:
+            return CPU_FREE_ROWS if kinds <= {"cpu"} else GPU_FREE_ROWS
+        self.notes.append(f"no speculation, since {obstacle}")
+        return 0
 
     def capture(self, runner: PagedRunner, reference: Reference, rows: int, context: int) -> None:
         """Graphs hold the KV cache's addresses, so this comes after its allocation."""
@@ -137,6 +155,21 @@ class Tuning:
         if fault:
             self.warnings.append(f"{name} failed the start-up check, so a slower path is used: {fault}.")
         return fault is None
+
+
+def try_attention(runner: PagedRunner, kernels: list[Attend], reference: Reference, context: int) -> str | None:
+    """Leaves the kernels in place unless they are at fault. With a `context`, a long prompt is checked too."""
+    usual = runner.attend
+    if context:
+        runner.allocate(LONG_PAGES)
+        expected = long_logits(runner.model, context, runner.logits)
+    runner.attend = kernels
+    fault = probe(reference, runner.logits)
+    if context and not fault:
+        fault = long_probe(runner.model, context, expected, runner.logits, reference.coarse)
+    if fault:
+        runner.attend = usual
+    return fault
 
 
 def _fused(runner: PagedRunner) -> Shortcut | None:

@@ -83,8 +83,8 @@ def _softmax(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, options
     batch, heads, count, size = query.shape
     grouped = (batch, key.shape[1], -1, size)  # heads that share keys become more queries of one head
     if options.softcap is None and options.sinks is None:
-        if count > 1:
-            return F.scaled_dot_product_attention(query, key, value, visible, scale=options.scale, enable_gqa=True)
+        # `enable_gqa` with a mask would select the slowest kernel on CUDA, which copies the keys for every head.
+        visible = visible.repeat(1, 1, heads // key.shape[1], 1)
         seen = F.scaled_dot_product_attention(query.reshape(grouped), key, value, visible, scale=options.scale)
         return seen.reshape(query.shape)
     scores = (query.reshape(grouped).float() @ key.mT.float()).view(batch, heads, count, -1) * options.scale

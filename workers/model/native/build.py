@@ -26,15 +26,18 @@ def library() -> ctypes.CDLL:
     return _load(os.environ.get("CC", ""), os.environ.get("BATON_NATIVE_FLAGS", "-march=native"))
 
 
-def has_compiler() -> bool:
+def can_build() -> bool:
+    """A compiler on the PATH is not enough: it may lack OpenMP."""
     try:
-        return bool(_find_compiler(os.environ.get("CC", "")))
+        return library() is not None
     except BuildError:
         return False
 
 
 @functools.cache
 def _load(compiler: str, target: str) -> ctypes.CDLL:
+    if os.name != "posix":
+        raise BuildError("the native kernels need a POSIX system")
     command = [*_find_compiler(compiler), *FLAGS, *shlex.split(target)]
     name = f"kernels-{_key(command)}.so"
     try:
