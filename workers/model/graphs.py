@@ -46,7 +46,7 @@ class Graphs:
             def run() -> Tensor:
                 logits = forward(self._ids[:size], layout)
                 if self._logits is None:  # in the first, uncaptured run; all graphs then write here
-                    self._logits = torch.empty_like(logits)
+                    self._logits = logits.new_empty(self._most, logits.shape[1])
                 return self._logits[:size].copy_(logits)
 
             return run

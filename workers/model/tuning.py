@@ -74,10 +74,10 @@ class Tuning:
         on_cpu = all(layer.device.type == "cpu" for layer in runner.layers)
         kernels = [self._attention(layer) for layer in runner.layers]
         if chosen := set(kernels) - {plain.attend}:
-            name = "native attention" if chosen == {native_attention.attend} else "Triton attention"
-            if self._passes(
-                name, try_attention(runner, kernels, reference, context if name.startswith("Triton") else 0)
-            ):
+            name, long = (
+                ("native attention", 0) if chosen == {native_attention.attend} else ("Triton attention", context)
+            )
+            if self._passes(name, try_attention(runner, kernels, reference, long)):
                 self.notes.append(name)
         if not self.native:
             return
