@@ -120,5 +120,5 @@ def size_states(
 
 def step_limits(settings: ModelSettings, on_cpu: bool, encoder: bool = False) -> tuple[int, int]:
     """The most sequences and the most tokens in one step."""
-    cpu_tokens, gpu_tokens = (1024, 16384) if encoder else (256, 2048)  # no stream waits behind an encoder's step
+    cpu_tokens, gpu_tokens = (1024, 8192) if encoder else (256, 2048)  # no stream waits behind an encoder's step
     return settings.max_batch or (64 if on_cpu else 256), settings.step_tokens or (cpu_tokens if on_cpu else gpu_tokens)

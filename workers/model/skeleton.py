@@ -89,7 +89,8 @@ class Skeleton:
         parts = self._parts(itemsize, kind)
         hidden = getattr(text, "hidden_size", 4096)
         rows, step_tokens = step_limits(settings, kind == "cpu", self.task != "generate")
-        working = LIBRARIES + step_tokens * hidden * 32 * 4  # a layer's live activations are up to 32 rows a token
+        # A layer's live activations are up to 32 rows a token. A decoder's norms and attention may widen them.
+        working = LIBRARIES + step_tokens * hidden * 32 * (4 if self.task == "generate" else itemsize)
         if settings.quantize and kind != "cpu":  # torchao widens an int8 matrix for each product
             working += itemsize * max(each.numel() for each in self.model.parameters())
         token_bytes = sum(part.token_bytes for part in parts)

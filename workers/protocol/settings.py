@@ -89,7 +89,7 @@ class ModelSettings(Settings):
     """The most sequences that a worker runs at once. Default: 64 on a CPU, 256 on a GPU."""
     step_tokens: int | None = Field(default=None, ge=1)
     """The most tokens in one step; longer prompts are read in chunks. Default: 256 on a CPU, 2048 on a GPU;
-    for encoders, 1024 and 16384."""
+    for encoders, 1024 and 8192."""
     step_timeout: float = Field(default=300, gt=0)
     """Seconds that one step may take before the worker counts as stuck."""
     sampling: SamplingDefaults = SamplingDefaults()
