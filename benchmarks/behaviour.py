@@ -31,7 +31,7 @@ CODE = '''def summarise(orders, tax_rate):
 COPY = [{"role": "user", "content": f"```python\n{CODE}```\nRewrite this code with the function renamed to `report`."}]
 
 
-def speculation(rounds: int = 3) -> None:
+def speculation(rounds: int = 4) -> None:
     """Both servers stay up and take turns, with the same prompts and seeds, so that both write the same answers."""
     with running([*SERVE, "--no-speculate"]) as off, running([*SERVE, "--speculate"]) as on:
 
@@ -45,7 +45,10 @@ def speculation(rounds: int = 3) -> None:
         warm(off.target())
         warm(on.target())
         for name in ("copy", "single", "batch", "agent"):
-            ratios = [speed(on, name, seed) / speed(off, name, seed) for seed in range(rounds)]
+            ratios = []
+            for seed in range(rounds):
+                speeds = {each.url: speed(each, name, seed) for each in ((on, off) if seed % 2 else (off, on))}
+                ratios.append(speeds[on.url] / speeds[off.url])
             print(
                 f"speculation on {name}: {statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
             )
