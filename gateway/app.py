@@ -1,43 +1,22 @@
-"""The routes, and what happens around each: request id, key, body limit, errors and cancellation."""
+"""What happens around each route: request id, key, body limit, errors and cancellation."""
 
-import secrets
-import time
-from collections.abc import Awaitable, Callable
-
+from starlette import routing
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.api import chat, classify, completions, embeddings, rerank, status
-from gateway.api.http import Call, Services, json_reply
-from gateway.config import ServerSettings
+from gateway.api.http import Call, Route, json_reply
+from gateway.caller import Caller
 from gateway.errors import ApiError, unexpected
-from workers.protocol.transport import has_bearer, until_disconnect
+from gateway.routes import ROUTES
+from gateway.services import Services
+from workers.protocol.transport import until_disconnect
 from workers.protocol.units import format_size
 
-Handler = Callable[[Call], Awaitable[Response]]
 
-ROUTES: list[tuple[str, str, Handler]] = [
-    ("POST", "/v1/chat/completions", chat.chat_completions),
-    ("POST", "/v1/completions", completions.completions),
-    ("POST", "/v1/embeddings", embeddings.embeddings),
-    ("POST", "/v1/rerank", rerank.rerank),
-    ("POST", "/v2/rerank", rerank.rerank),
-    ("POST", "/classify", classify.classify),
-    ("GET", "/v1/models", status.list_models),
-    ("GET", "/v1/models/{name:path}", status.get_model),
-    ("GET", "/health", status.health),
-    ("GET", "/ready", status.ready),
-    ("GET", "/status", status.status),
-    ("GET", "/metrics", status.metrics),
-]
-OPEN_PATHS = {"/health", "/ready"}
-
-
-def create_app(settings: ServerSettings, services: Services) -> ASGIApp:
-    routes = [Route(path, Endpoint(settings, services, method, handler)) for method, path, handler in ROUTES]
-    router = Router(routes, redirect_slashes=False, default=Endpoint(settings, services, None, _not_found))
+def create_app(services: Services) -> ASGIApp:
+    routes = [routing.Route(route.path, Endpoint(services, route)) for route in ROUTES]
+    router = routing.Router(routes, redirect_slashes=False, default=Endpoint(services, Route("", "", _not_found)))
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         scope["path"] = scope["path"].rstrip("/") or "/"  # many clients don't follow a POST's redirect
@@ -47,53 +26,46 @@ def create_app(settings: ServerSettings, services: Services) -> ASGIApp:
 
 
 async def _not_found(call: Call) -> Response:
-    paths = ", ".join(path.replace(":path", "") for _, path, _ in ROUTES)
+    paths = ", ".join(route.path.replace(":path", "") for route in ROUTES)
     raise ApiError(f"There is no such route. A client's base URL ends in /v1. The routes are: {paths}.", status=404)
 
 
 class Endpoint:
     """Plain ASGI, because Starlette's own wrappers don't notice a client that leaves before the reply."""
 
-    def __init__(self, settings: ServerSettings, services: Services, method: str | None, handler: Handler) -> None:
-        self.settings = settings
+    def __init__(self, services: Services, route: Route) -> None:
         self.services = services
-        self.method = method
-        self.handler = handler
+        self.route = route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id, arrived = secrets.token_hex(12), time.monotonic()
+        caller = Caller()
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                message["headers"] = [*message["headers"], (b"x-request-id", caller.id.encode())]
             await send(message)
 
         async def respond(call: Call) -> None:
-            response = await self.handler(call)
+            response = await self.route.handler(call)
             await response(scope, receive, send_with_id)
 
         try:
-            self._admit(scope)
+            if self.route.access != "open":
+                caller.key = self.services.keys.identify(scope)
+            if self.route.method not in ("", scope["method"].replace("HEAD", "GET")):
+                raise ApiError(f"This route takes {self.route.method}.", status=405)
             content = await self._read(Request(scope, receive))
-            call = Call(self.services, request_id, arrived, content, scope.get("path_params", {}))
-            await until_disconnect(receive, respond(call))
+            await until_disconnect(receive, respond(Call(self.services, caller, content, scope.get("path_params", {}))))
         except ClientDisconnect:
             pass
         except Exception as error:  # streams deal with their own, so nothing has been sent yet
-            failure = error if isinstance(error, ApiError) else unexpected(request_id)
+            failure = error if isinstance(error, ApiError) else unexpected(caller.id)
             self.services.metrics.errors.labels(failure.status).inc()
-            await json_reply(failure.body, failure.status, failure.headers)(scope, receive, send_with_id)
-
-    def _admit(self, scope: Scope) -> None:
-        key = self.settings.api_key
-        if key and scope["path"] not in OPEN_PATHS and not has_bearer(scope, key):
-            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            raise ApiError(message, status=401, code="invalid_api_key")
-        if self.method not in (None, scope["method"].replace("HEAD", "GET")):
-            raise ApiError(f"This route takes {self.method}.", status=405)
+            body = self.route.error_body(failure) if self.route.error_body else failure.body
+            await json_reply(body, failure.status, failure.headers)(scope, receive, send_with_id)
 
     async def _read(self, request: Request) -> bytes:
-        limit = self.settings.max_body
+        limit = self.services.settings.max_body
         content = bytearray()
         if int(request.headers.get("content-length", 0)) <= limit:
             async for part in request.stream():

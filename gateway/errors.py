@@ -9,11 +9,20 @@ log = logging.getLogger("baton")
 class ApiError(Exception):
     """Its message names the cause and the fix."""
 
-    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        *,
+        status: int = 400,
+        code: str | None = None,
+        retry_after: int = 5,
+    ) -> None:
         super().__init__(message)
         self.param = param
         self.status = status
         self.code = code
+        self.retry_after = retry_after  # seconds, for a 429 or 503
 
     @property
     def body(self) -> dict[str, Any]:
@@ -22,7 +31,9 @@ class ApiError(Exception):
 
     @property
     def headers(self) -> dict[str, str]:
-        return {503: {"retry-after": "5"}, 401: {"www-authenticate": "Bearer"}}.get(self.status, {})
+        if self.status in (429, 503):
+            return {"retry-after": str(self.retry_after)}
+        return {"www-authenticate": "Bearer"} if self.status == 401 else {}
 
 
 def context_exceeded(limit: int, detail: str, param: str) -> ApiError:

@@ -5,13 +5,16 @@ import logging
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
+from gateway.caller import Caller
 from gateway.errors import ApiError
 from gateway.fleet.attempts import Attempts
-from gateway.fleet.client import WorkerLost
-from gateway.fleet.fleet import Affinity, Fleet, Model
-from gateway.metrics import Metrics
+from gateway.fleet.client import Drained, WorkerClient, WorkerLost
+from gateway.fleet.fleet import Model
+from gateway.fleet.worker import Worker
+from gateway.services import Handover, Services
 from gateway.text.answer import Answer, Delta
 from workers.protocol.messages import Event
 
@@ -26,20 +29,22 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int  # of the completion's
 
 
 class Generation:
     """Answers run inside `async with`, and leaving the block cancels them. Call `next` until `done`."""
 
     def __init__(
-        self, fleet: Fleet, metrics: Metrics, model: Model, answers: list[Answer], cache_key: str | None, arrived: float
+        self, services: Services, caller: Caller, model: Model, answers: list[Answer], cache_key: str | None
     ) -> None:
         self.model = model
         self.answers = answers
-        self._fleet = fleet
-        self._metrics = metrics
+        self._services = services
+        self._caller = caller
+        self._metrics = services.metrics
         self._cache_key = cache_key
-        self._arrived = arrived
+        self._arrived = caller.arrived
         self._pending: dict[int, Delta] = {}  # for a slow reader, each answer's deltas merge into one
         self._news = asyncio.Event()
         self._unfinished = len(answers)
@@ -47,6 +52,7 @@ class Generation:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
+        self._caller.spend(prompt_tokens=self.usage.prompt_tokens)
         queue = iter(self.answers)
         self._tasks = [asyncio.create_task(self._work(queue)) for _ in range(min(len(self.answers), MAX_PARALLEL))]
         return self
@@ -67,6 +73,7 @@ class Generation:
             prompt_tokens=sum(len(answer.request.prompt) for answer in firsts),
             cached_tokens=sum(answer.cached_tokens for answer in firsts),
             completion_tokens=sum(len(answer.ids) for answer in self.answers),
+            reasoning_tokens=sum(answer.reasoning_tokens for answer in self.answers),
         )
 
     def wake(self) -> None:
@@ -113,33 +120,40 @@ class Generation:
             if (gaps := len(event["ids"]) - (not begun)) > 0:
                 self._metrics.between_tokens.observe(name, now - last, gaps)
             last = now
-            if event["ids"] or "error" not in event:
+            if event["ids"] or "finish" in event:
+                attempts.made_progress()
+                self._caller.spend(completion_tokens=len(event["ids"]))
                 self._add(answer.take(event))
+            if "moved" in event and not answer.finish:
+                raise Drained("it is draining")
             if "error" in event and not answer.finish:
                 raise ApiError(event["error"], status=500, code="generation_failed")
             return answer.finish is not None
 
-        attempts = Attempts()
-        while answer.finish is None:
-            progress = len(answer.ids)
-            try:
-                async with self._fleet.lease(fingerprint, name, self._affinity(answer)) as client:
-                    await client.generate(answer.remainder(), take)
-            except WorkerLost as error:
-                attempts.failed(error, made_progress=len(answer.ids) > progress)
-                self._metrics.failovers.labels(name).inc()
-                log.info("An answer lost its worker after %d tokens: %s", len(answer.ids), error)
+        async def generate(worker: Worker, client: WorkerClient) -> None:
+            key = self._caller.key
+            terms = {"tenant": key.name, "weight": key.weight, "cache_salt": key.cache_salt, "alone": attempts.alone}
+            await client.generate(answer.remainder().model_copy(update=terms), take)
+
+        def lost(worker: Worker, error: WorkerLost) -> None:
+            self._caller.failovers += 1
+            self._metrics.failovers.labels(name).inc()
+            self._services.handovers.append(Handover(time.time(), name, worker.id, len(answer.ids), str(error)))
+            log.info("An answer left %s after %d tokens: %s", worker.id, len(answer.ids), error)
+
+        attempts = Attempts(self._services.fleet, fingerprint, name)
+        await attempts.run(generate, partial(self._choose, answer), lost)
 
     def _add(self, delta: Delta) -> None:
         if delta.finish:
             self._unfinished -= 1
             self._metrics.finished.labels(self.model.name, delta.finish).inc()
             self._metrics.end_to_end.labels(self.model.name).observe(time.monotonic() - self._arrived)
-        if delta.text or delta.tokens or delta.finish:
+        if delta:
             self._pending.setdefault(delta.index, Delta(delta.index)).extend(delta)
             self.wake()
 
-    def _affinity(self, answer: Answer) -> Affinity:
-        if self._cache_key:
-            return Affinity(self._cache_key.encode(), KEYED_SLACK)
-        return Affinity(str(answer.request.prompt[:64]).encode())  # only breaks ties
+    def _choose(self, answer: Answer, ready: list[Worker]) -> Worker:
+        key = (self._cache_key or str(answer.request.prompt[:64])).encode()
+        most = min(worker.load for worker in ready) + (KEYED_SLACK if self._cache_key else 0)
+        return max((each for each in ready if each.load <= most), key=lambda each: hash((key, each.id)))

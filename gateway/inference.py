@@ -7,9 +7,11 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gateway.caller import Caller
 from gateway.errors import ApiError
-from gateway.fleet.fleet import Fleet, Model
-from gateway.metrics import Metrics
+from gateway.fleet.attempts import call
+from gateway.fleet.fleet import Model
+from gateway.services import Services
 from workers.protocol.messages import Frame, InferReply, InferRequest
 
 SLICE_TOKENS = 16384
@@ -31,10 +33,11 @@ class Row:
 
 
 async def infer(
-    fleet: Fleet, metrics: Metrics, model: Model, rows: list[Row], arrived: float, dimensions: int | None = None
+    services: Services, caller: Caller, model: Model, rows: list[Row], dimensions: int | None = None
 ) -> list[bytes]:
     """Each row's output, as `InferReply` describes it."""
-    fingerprint = model.handshake.fingerprint
+    fleet, metrics, fingerprint = services.fleet, services.metrics, model.handshake.fingerprint
+    caller.spend(prompt_tokens=sum(map(len, rows)))
     outputs = [b""] * len(rows)
     slices = _slices(rows)
     waits: list[float] = []
@@ -43,7 +46,7 @@ async def infer(
         for indexes in slices:
             inputs = [rows[index].frame.fill(rows[index].first, rows[index].second) for index in indexes]
             request = InferRequest(inputs=inputs, dimensions=dimensions, fingerprint=fingerprint)
-            reply = InferReply.model_validate(await fleet.call(fingerprint, model.name, "/infer", request))
+            reply = InferReply.model_validate(await call(fleet, fingerprint, model.name, "/infer", request))
             if reply.error is not None:
                 name = rows[indexes[reply.failed]].name
                 raise ApiError(f"`{name}` failed. {reply.error}", name, status=500, code="inference_failed")
@@ -59,7 +62,7 @@ async def infer(
         for task in tasks:
             task.cancel()
     metrics.queued.labels(model.name).observe(min(waits, default=0))
-    metrics.end_to_end.labels(model.name).observe(time.monotonic() - arrived)
+    metrics.end_to_end.labels(model.name).observe(time.monotonic() - caller.arrived)
     metrics.finished.labels(model.name, "stop").inc()
     return outputs
 

@@ -11,14 +11,13 @@ from typing import Any
 
 import uvicorn
 
-from gateway.api.http import Services
 from gateway.app import create_app
 from gateway.config import ServerSettings
 from gateway.fleet.client import WorkerClient
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.health import Monitor
 from gateway.fleet.worker import Worker
-from gateway.metrics import Metrics
+from gateway.services import Services
 from gateway.tasks import race
 from workers.protocol.heap import return_large_blocks
 from workers.protocol.settings import Task
@@ -54,9 +53,9 @@ async def attach(urls: list[str], secret: str | None, monitor: Monitor) -> None:
 
 
 async def _serve(settings: ServerSettings, listener: socket.socket, staff: Staff) -> None:
-    fleet = Fleet(settings.failover_timeout)
-    monitor = Monitor(fleet, settings.worker_timeout)
-    server = http_server(create_app(settings, Services(fleet, monitor, Metrics(fleet))))
+    services = Services(settings)
+    fleet, monitor = services.fleet, services.monitor
+    server = http_server(create_app(services))
     # uvicorn raises the signal again once it has stopped. By default that would end us before we end the workers.
     signal.signal(signal.SIGTERM, server.handle_exit)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)

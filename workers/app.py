@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -17,8 +18,9 @@ from starlette.types import Receive, Scope, Send
 
 from workers.engine.encoder import EncoderEngine
 from workers.engine.loop import Engine
+from workers.engine.sequence import Sequence
 from workers.protocol.encoding import EncodeError, encode
-from workers.protocol.messages import EncodeRequest, GenerateRequest, Handshake, Health, InferRequest
+from workers.protocol.messages import DeviceUse, EncodeRequest, GenerateRequest, Handshake, Health, InferRequest
 from workers.protocol.settings import ModelSettings
 from workers.protocol.transport import EventStream, has_bearer, until_disconnect
 from workers.streams import Streams
@@ -32,6 +34,8 @@ class Service:
     handshake: Handshake
     tokenizer: Any
     tokenizer_json: str  # its TokenizerInfo
+    usage: Callable[[], list[DeviceUse]] = list
+    constrain: Callable[[GenerateRequest], Any] = lambda request: None  # compiles a grammar, or raises EncodeError
 
 
 class WorkerApp:
@@ -88,7 +92,7 @@ class WorkerApp:
         names = [self.settings.served_name, *self.settings.aliases]
         health = Health(instance=self.instance, pid=os.getpid(), names=names, state="loading")
         if self.service is not None:
-            health.stats = self.service.engine.stats
+            health.stats, health.devices = self.service.engine.stats, self.service.usage()
             health.state = "ready" if self.service.engine.step_seconds < self.settings.step_timeout else "down"
         return _json(health.model_dump_json(), 200 if health.state == "ready" else 503)
 
@@ -105,7 +109,8 @@ class WorkerApp:
     async def _generate(self, body: bytes) -> Response:
         request = GenerateRequest.model_validate_json(body)
         _check(request, self._ready.handshake)
-        return EventStream(partial(self._streams.generate, request))
+        constraint = await asyncio.to_thread(self._ready.constrain, request) if request.grammar else None
+        return EventStream(partial(self._streams.generate, Sequence(request, constraint)))
 
     async def _infer(self, body: bytes) -> Response:
         request = InferRequest.model_validate_json(body)

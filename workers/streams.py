@@ -6,7 +6,7 @@ import orjson
 
 from workers.engine.loop import Engine
 from workers.engine.sequence import Sequence
-from workers.protocol.messages import Event, GenerateRequest, merge
+from workers.protocol.messages import Event, merge
 from workers.protocol.transport import Write
 
 # An event costs the gateway far more than a token does, so tokens are gathered when steps are short or streams many.
@@ -31,9 +31,8 @@ class Streams:
         self._timer: asyncio.TimerHandle | None = None
         engine.publish = self._publish
 
-    async def generate(self, request: GenerateRequest, write: Write) -> bytes:
-        """Write the request's events, and return its last. Cancelling this frees the sequence."""
-        sequence = Sequence(request)
+    async def generate(self, sequence: Sequence, write: Write) -> bytes:
+        """Write the sequence's events, and return its last. Cancelling this frees the sequence."""
         outbox = self._outboxes[sequence] = Outbox()
         self._engine.submit(sequence)
         try:

@@ -10,6 +10,8 @@ from gateway.api.messages import Message
 from gateway.api.options import Options, prepare
 from gateway.api.replies import Json, envelope, plain_reply, streamed_reply
 from gateway.errors import ApiError
+from gateway.fleet.fleet import Model
+from gateway.generation import Generation
 from gateway.text.answer import Delta
 from gateway.text.decoding import Vocabulary
 
@@ -57,26 +59,36 @@ class ChatRequest(Options):
         return value
 
 
-async def chat_completions(call: Call) -> Response:
-    body = call.parse(ChatRequest)
-    if body.top_logprobs and not body.logprobs:
-        raise ApiError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+async def render(call: Call, body: ChatRequest) -> tuple[Model, list[int]]:
+    """The model and the prompt that a chat comes to."""
     for index, message in enumerate(body.messages):
         if message.content is None and message.role != "assistant":
             raise ApiError(f"A {message.role} message needs `content`.", f"messages[{index}].content")
-    model = await call.services.fleet.ready_model(body.model, ["generate"])
+    model = await call.model(body.model, ["generate"])
     effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
     messages = [message.for_template() for message in body.messages]
     prompt = await model.tokenizer.encode_chat(messages, effort | body.chat_template_kwargs, model.max_context)
+    return model, prompt
 
+
+async def start(call: Call, body: ChatRequest) -> Generation:
+    """Every chat dialect translates its request into a ChatRequest, and comes here."""
+    if body.top_logprobs and not body.logprobs:
+        raise ApiError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+    model, prompt = await render(call, body)
     body.max_tokens = body.max_completion_tokens or body.max_tokens
     if model.tokenizer.turn_end and not body.ignore_eos:
         body.stop = [*body.stop, model.tokenizer.turn_end]
     alternatives = body.top_logprobs if body.logprobs else None
-    generation = prepare(call, model, body, [prompt], param="messages", logprobs=alternatives)
+    return prepare(call, model, body, [prompt], param="messages", logprobs=alternatives)
+
+
+async def chat_completions(call: Call) -> Response:
+    body = call.parse(ChatRequest)
+    generation = await start(call, body)
 
     def choice(delta: Delta, /, **content: Json) -> Json:
-        logprobs = _logprobs(delta, model.tokenizer.vocabulary) if body.logprobs else None
+        logprobs = _logprobs(delta, generation.model.tokenizer.vocabulary) if body.logprobs else None
         return {"index": delta.index, **content, "logprobs": logprobs, "finish_reason": delta.finish}
 
     def whole(answer: Delta) -> Json:

@@ -31,7 +31,7 @@ class ClassifyRequest(EncoderOptions):
 
 async def classify(call: Call) -> Response:
     body = parse(call, ClassifyRequest)
-    model = await call.services.fleet.ready_model(body.model, ["classify", "tag"])
+    model = await call.model(body.model, ["classify", "tag"])
     reading = Reading(call, model, body, "input")
     if reading.model.handshake.task == "tag":
         data = await _tag(reading, body)

@@ -34,7 +34,7 @@ class EmbeddingRequest(EncoderOptions):
 
 async def embeddings(call: Call) -> Response:
     body = parse(call, EmbeddingRequest)
-    model = await call.services.fleet.ready_model(body.model, ["embed"])
+    model = await call.model(body.model, ["embed"])
     reading = Reading(call, model, body, "input")
     if body.dimensions and body.dimensions > reading.info.width:
         raise ApiError(f"`dimensions` may be at most {reading.info.width} for this model.", "dimensions")

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.api.http import B, Body, Call
 from gateway.errors import ApiError, context_exceeded
+from gateway.fleet import attempts
 from gateway.fleet.fleet import Model
 from gateway.inference import Row, infer
 from gateway.text.inputs import Tokens, compact, encode_locally, share, tokenize
@@ -107,12 +108,11 @@ class Reading:
         if len(self.rows) * width > MAX_NUMBERS:
             message = f"With {width} numbers for each input, a request may have {MAX_NUMBERS // width}. Split it."
             raise ApiError(message, self._param)
-        services = self._call.services
-        return await infer(services.fleet, services.metrics, self.model, self.rows, self._call.arrived, dimensions)
+        return await infer(self._call.services, self._call.caller, self.model, self.rows, dimensions)
 
     async def _encode(self, texts: list[str]) -> list[Tokens]:
         """For a tokenizer that only the worker can run."""
-        ask = partial(self._call.services.fleet.call, self.model.handshake.fingerprint, None, "/encode")
+        ask = partial(attempts.call, self._call.services.fleet, self.model.handshake.fingerprint, None, "/encode")
         return [Tokens(compact(await ask(EncodeRequest(text=text)))) for text in texts]
 
 

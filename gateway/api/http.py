@@ -2,18 +2,19 @@
 
 import logging
 import re
-import time
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 import orjson
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.responses import Response
 
+from gateway.caller import Caller
 from gateway.errors import ApiError
-from gateway.fleet.fleet import Fleet
-from gateway.fleet.health import Monitor
-from gateway.metrics import Metrics
+from gateway.fleet.fleet import Model
+from gateway.services import Services
+from workers.protocol.settings import Task
 
 log = logging.getLogger("baton")
 
@@ -37,21 +38,19 @@ B = TypeVar("B", bound=Body)
 
 
 @dataclass(frozen=True)
-class Services:
-    fleet: Fleet
-    monitor: Monitor
-    metrics: Metrics
-    started: int = field(default_factory=lambda: int(time.time()))
-    unknown_fields: set[str] = field(default_factory=set)  # those already logged
-
-
-@dataclass(frozen=True)
 class Call:
     services: Services
-    id: str
-    arrived: float
+    caller: Caller
     content: bytes
     path_params: dict[str, str]
+
+    @property
+    def id(self) -> str:
+        return self.caller.id
+
+    async def model(self, name: str | None, tasks: Collection[Task]) -> Model:
+        """The model that the request asks for, once one of its workers is ready."""
+        return await self.services.fleet.ready_model(name, tasks)
 
     def parse(self, kind: type[B]) -> B:
         """The content type is not checked, since curl's default one is a form's."""
@@ -68,6 +67,16 @@ class Call:
                 seen.add(name[:64])
                 log.warning("Requests have a field that Baton doesn't know and ignores: %r", name[:64])
         return body
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    handler: Callable[[Call], Awaitable[Response]]
+    body: type[Body] | None = None  # for the OpenAPI description
+    access: Literal["open", "key", "admin"] = "key"
+    error_body: Callable[[ApiError], dict[str, Any]] | None = None  # for a dialect whose errors aren't OpenAI's
 
 
 def json_reply(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

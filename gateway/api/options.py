@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
+from gateway.api.formats import Formats
 from gateway.api.http import Body, Call
 from gateway.errors import ApiError, context_exceeded
 from gateway.fleet.fleet import Model
@@ -23,7 +24,7 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class Options(Body):
+class Options(Formats):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -43,7 +44,6 @@ class Options(Body):
     presence_penalty: Penalty | None = None
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4096)
     prompt_cache_key: str | None = None
-    response_format: dict[str, Any] | None = None
     user: Any = None  # accepted, with no effect
 
     @field_validator("stop", mode="before")
@@ -51,13 +51,6 @@ class Options(Body):
     def _as_list(cls, value: Any) -> Any:
         stops = [value] if isinstance(value, str) else value
         return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
-
-    @field_validator("response_format")
-    @classmethod
-    def _text_only(cls, value: dict[str, Any]) -> dict[str, Any]:
-        if value.get("type") != "text":
-            raise ValueError("structured output is not supported yet; leave it out and ask for JSON in the prompt")
-        return value
 
 
 def prepare(
@@ -71,6 +64,7 @@ def prepare(
     default_max_tokens: int | None = None,
     continues_text: bool = False,
     echoes: list[Echo] | None = None,
+    grammar: str | None = None,
 ) -> Generation:
     """Check all that can be refused, so that no error has to follow a 200. `param` is the prompt's field."""
     if len(prompts) * options.n > MAX_ANSWERS:
@@ -97,13 +91,13 @@ def prepare(
             logprobs=logprobs,
             score_prompt=echo is not None and logprobs is not None,
             fingerprint=model.handshake.fingerprint,
+            grammar=grammar,
         )
         follows_text = continues_text and not vocabulary.special.issuperset(prompt)
         for choice in range(options.n):
             own = request.model_copy(update={"choice": choice}) if choice else request
             answers.append(Answer(len(answers), own, Decoder(vocabulary, follows_text), options.stop, echo))
-    services = call.services
-    return Generation(services.fleet, services.metrics, model, answers, options.prompt_cache_key, call.arrived)
+    return Generation(call.services, call.caller, model, answers, options.prompt_cache_key)
 
 
 def _sampling(model: Model, options: Options) -> Sampling:

@@ -45,7 +45,7 @@ class RerankRequest(EncoderOptions):
 
 async def rerank(call: Call) -> Response:
     body = parse(call, RerankRequest)
-    model = await call.services.fleet.ready_model(body.model, ["rerank"])
+    model = await call.model(body.model, ["rerank"])
     reading = Reading(call, model, body, "documents")
     reading.truncate |= body.max_tokens_per_doc is not None
     (query,) = [tokens async for tokens in reading.tokenize([body.query], reading.info.prompt)]

@@ -1,4 +1,4 @@
-"""The routes that describe the server: models, health, readiness, status and metrics."""
+"""The routes that describe the server: health, readiness, status and metrics."""
 
 from typing import Any
 
@@ -8,16 +8,6 @@ from starlette.responses import Response
 from gateway.api.http import Call, json_reply
 from gateway.errors import ApiError
 from gateway.fleet.worker import Worker
-
-
-async def list_models(call: Call) -> Response:
-    return json_reply({"object": "list", "data": [_model(call, name) for name in call.services.fleet.names]})
-
-
-async def get_model(call: Call) -> Response:
-    name = call.path_params["name"]
-    call.services.fleet.model(name)  # refuses an unknown name
-    return json_reply(_model(call, name))
 
 
 async def health(call: Call) -> Response:
@@ -40,18 +30,6 @@ async def status(call: Call) -> Response:
 async def metrics(call: Call) -> Response:
     await call.services.monitor.refresh()
     return Response(generate_latest(call.services.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-
-def _model(call: Call, name: str) -> dict[str, Any]:
-    workers = call.services.fleet.workers
-    limits = [worker.handshake.max_context for worker in workers if worker.handshake and name in worker.names]
-    return {
-        "id": name,
-        "object": "model",
-        "created": call.services.started,
-        "owned_by": "baton",
-        "max_model_len": min(limits, default=None),  # vLLM's name, which some clients read
-    }
 
 
 def _worker(worker: Worker) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import click
 
 from gateway import server
+from gateway.cli import compose, terminal
 from gateway.cli.bench import bench
 from gateway.cli.config import load_config
 from gateway.cli.options import settings_options
@@ -115,7 +116,8 @@ def doctor(config: Path | None, **flags: Any) -> None:
         sys.exit(1)
 
 
-main.add_command(bench)
+for command in (bench, *compose.COMMANDS, *terminal.COMMANDS):
+    main.add_command(command)
 
 
 def _worker_secret() -> str | None:

@@ -24,6 +24,10 @@ class Unreached(WorkerLost):
     """The worker never began the request, so the request is not to blame."""
 
 
+class Drained(WorkerLost):
+    """The worker is stopping, and has handed the answer back."""
+
+
 class WorkerClient:
     def __init__(self, url: str, secret: str | None) -> None:
         self.url = url

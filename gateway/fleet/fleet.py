@@ -1,17 +1,10 @@
 """The workers, the models that they serve, and which worker gets a request."""
 
 import asyncio
-import hashlib
-from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
-
-from pydantic import BaseModel
 
 from gateway.errors import ApiError
-from gateway.fleet.attempts import Attempts
-from gateway.fleet.client import WorkerClient, WorkerLost
 from gateway.fleet.worker import Worker
 from gateway.text.tokenizer import Tokenizer
 from workers.protocol.messages import Handshake
@@ -36,18 +29,6 @@ class Model:
     max_context: int
 
 
-@dataclass(frozen=True)
-class Affinity:
-    """Requests with the same key prefer the same worker, whose cache is then likely to hold their prefix."""
-
-    key: bytes = b""
-    slack: int = 0  # how many more requests than the least loaded that worker may have, and still be chosen
-
-    def liking(self, worker: Worker) -> bytes:
-        """Rendezvous hashing: a key keeps its worker when others come and go."""
-        return hashlib.blake2b(self.key + worker.id.encode(), digest_size=8).digest()
-
-
 class Fleet:
     def __init__(self, patience: float) -> None:
         self.workers: list[Worker] = []
@@ -55,6 +36,7 @@ class Fleet:
         self.patience = patience  # seconds that a request waits for a worker to come back
         self._changed = asyncio.Event()
         self._closed = False
+        self.quarantine = asyncio.Lock()  # requests that may be killing workers take turns
 
     @property
     def names(self) -> list[str]:
@@ -109,32 +91,6 @@ class Fleet:
         return await self._wait_for(
             lambda worker: worker.fingerprint == fingerprint and name in (None, worker.names[0])
         )
-
-    @asynccontextmanager
-    async def lease(self, fingerprint: str, name: str | None, affinity: Affinity) -> AsyncIterator[WorkerClient]:
-        """The least loaded ready worker, for the length of the block."""
-        ready = await self.available(fingerprint, name)
-        least = min(worker.load for worker in ready)
-        worker = max((each for each in ready if each.load <= least + affinity.slack), key=affinity.liking)
-        client = worker.client
-        try:
-            async with worker.lease() as leased:
-                yield leased
-        except WorkerLost as error:
-            if worker.state == "ready" and worker.client is client:
-                # Send it nothing new until a health check clears it. Its other streams may be fine.
-                worker.state, worker.reason = "down", str(error)
-            raise
-
-    async def call(self, fingerprint: str, name: str | None, path: str, body: BaseModel) -> Any:
-        """A request with a plain reply, tried on another worker if its own is lost."""
-        attempts = Attempts()
-        while True:
-            try:
-                async with self.lease(fingerprint, name, Affinity()) as client:
-                    return await client.call(path, body)
-            except WorkerLost as error:
-                attempts.failed(error)
 
     def close(self) -> None:
         """End every request with an error."""

@@ -10,6 +10,7 @@ from typing import NoReturn
 from pydantic import ValidationError
 
 from gateway.errors import ApiError
+from gateway.fleet.attempts import call
 from gateway.fleet.client import WorkerClient, WorkerLost
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.worker import Worker
@@ -53,6 +54,7 @@ class Monitor:
         try:
             health = await asyncio.wait_for(_health(client), self.timeout)
             worker.pid, worker.names, worker.stats = health.pid, health.names, health.stats
+            worker.devices = health.devices
             if health.state == "down":
                 self._lose(worker, "a step has taken longer than --step-timeout", stuck=True)
             elif health.state != "ready":
@@ -106,5 +108,5 @@ async def _health(client: WorkerClient) -> Health:
 
 
 async def _encode_remotely(fleet: Fleet, fingerprint: str, request: EncodeRequest) -> list[int]:
-    ids: list[int] = await fleet.call(fingerprint, None, "/encode", request)
+    ids: list[int] = await call(fleet, fingerprint, None, "/encode", request)
     return ids

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from gateway.fleet.client import Unreached, WorkerClient, WorkerLost
-from workers.protocol.messages import Handshake, State, Stats
+from gateway.fleet.client import Drained, Unreached, WorkerClient, WorkerLost
+from workers.protocol.messages import DeviceUse, Handshake, State, Stats
 
 
 class Worker:
@@ -22,6 +22,7 @@ class Worker:
         self.instance: str | None = None  # the start of the process that `handshake` came from
         self.handshake: Handshake | None = None
         self.stats = Stats()
+        self.devices: list[DeviceUse] = []
         self.restarts = 0
         self.stuck = asyncio.Event()  # alive but not working; the supervisor ends it
         self._leases: set[asyncio.Timeout] = set()
@@ -37,17 +38,22 @@ class Worker:
     @asynccontextmanager
     async def lease(self) -> AsyncIterator[WorkerClient]:
         """Count the block as load, and break it off with WorkerLost if the worker is declared down."""
-        if self.client is None:
+        if (client := self.client) is None:
             raise Unreached("it is not running")
         try:
             async with asyncio.timeout(None) as scope:
                 self._leases.add(scope)
                 try:
-                    yield self.client
+                    yield client
                 finally:
                     self._leases.discard(scope)
         except TimeoutError:
             raise WorkerLost(self.reason) from None
+        except WorkerLost as error:
+            if self.state == "ready" and self.client is client:
+                # Send it nothing new until a health check clears it. Its other streams may be fine.
+                self.state, self.reason = "draining" if isinstance(error, Drained) else "down", str(error)
+            raise
 
     def mark_down(self, reason: str) -> None:
         self.state, self.reason, self.stats = "down", reason, Stats()

@@ -1,8 +1,8 @@
 """One choice's answer as it grows: a worker's events go in, and deltas of text come out."""
 
 from collections import deque
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 from gateway.text.decoding import Decoder
 from gateway.text.stops import StopMatcher
@@ -17,13 +17,38 @@ class Token(NamedTuple):
 
 
 @dataclass
+class CallDelta:
+    """A piece of a tool call. The first piece of each call has its id and name, and later ones only arguments."""
+
+    index: int  # counts up from 0 within an answer
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""
+
+
+@dataclass
 class Delta:
+    """Within one delta, reasoning comes before text, and text before calls."""
+
     index: int
     text: str = ""
     tokens: list[Token] = field(default_factory=list)  # only when logprobs were asked for
-    finish: Finish | None = None
+    reasoning: str = ""
+    calls: list[CallDelta] = field(default_factory=list)
+    finish: Finish | Literal["tool_calls"] | None = None
+    stop: str | None = None  # the stop string that ended the answer, if one did
+
+    def __bool__(self) -> bool:
+        return bool(self.text or self.tokens or self.reasoning or self.calls or self.finish)
 
     def extend(self, later: "Delta") -> None:
+        for call in later.calls:
+            if self.calls and self.calls[-1].index == call.index:
+                self.calls[-1].arguments += call.arguments
+            else:
+                self.calls.append(replace(call))
+        self.reasoning += later.reasoning
+        self.stop = later.stop
         self.text += later.text
         self.tokens += later.tokens
         self.finish = later.finish
@@ -59,6 +84,7 @@ class Answer:
         self.ids: list[int] = []
         self.begun = False
         self.cached_tokens = 0
+        self.reasoning_tokens = 0
         self.finish: Finish | None = None
         self._decoder = decoder
         self._stops = StopMatcher(stops)
@@ -89,7 +115,8 @@ class Answer:
             delta.text += self._decoder.push_all(event["ids"])
         else:
             self._take_each(event, delta)
-        self.finish = delta.finish = "stop" if self._stops.stopped else event.get("finish")
+        self.finish = "stop" if self._stops.stopped else event.get("finish")
+        delta.finish = self.finish
         if self.finish:
             delta.text += self._stops.flush()
         self._sent += len(delta.text)

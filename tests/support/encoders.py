@@ -7,14 +7,11 @@ import httpx
 import torch
 import transformers
 
-from gateway.api.http import Services
 from gateway.app import create_app
 from gateway.config import ServerSettings
 from gateway.fleet.client import WorkerClient
-from gateway.fleet.fleet import Fleet
-from gateway.fleet.health import Monitor
 from gateway.fleet.worker import Worker
-from gateway.metrics import Metrics
+from gateway.services import Services
 from tests.support.models import TINY
 from workers.app import WorkerApp
 from workers.protocol.settings import ModelSettings
@@ -50,10 +47,10 @@ async def _post(service, path, body):
     worker_app.service = service
     client = WorkerClient("http://worker", None)
     client._http = httpx.AsyncClient(transport=httpx.ASGITransport(worker_app), base_url="http://worker")
-    fleet = Fleet(patience=60)
+    services = Services(ServerSettings(worker_timeout=60))
+    fleet, monitor = services.fleet, services.monitor
     fleet.workers.append(Worker("worker-0"))
-    monitor = Monitor(fleet, timeout=60)
-    app = create_app(ServerSettings(), Services(fleet, monitor, Metrics(fleet)))
+    app = create_app(services)
 
     async def step():
         while True:

@@ -6,8 +6,9 @@ import socket
 import pytest
 
 from gateway.errors import ApiError
+from gateway.fleet.attempts import call
 from gateway.fleet.client import WorkerClient
-from gateway.fleet.fleet import Affinity, Fleet
+from gateway.fleet.fleet import Fleet
 from gateway.fleet.worker import Worker
 from workers.protocol.deployment import Deployment
 from workers.protocol.messages import EncodeRequest, Handshake
@@ -28,32 +29,13 @@ def add(fleet, name, fingerprint="old", client=None):
     return worker
 
 
-def test_a_cache_key_keeps_its_worker_when_another_goes_down():
-    async def main():
-        async def places():
-            found = []
-            for key in range(90):
-                async with fleet.lease("old", None, Affinity(b"%d" % key, 4)) as client:
-                    found.append(client)
-            return found
-
-        fleet = Fleet(1)
-        workers = [add(fleet, name) for name in "abc"]
-        before = await places()
-        workers[1].mark_down("gone")
-        assert min(map(before.count, "abc")) > 15
-        assert all(old in (new, "b") for old, new in zip(before, await places(), strict=True))
-
-    asyncio.run(main())
-
-
 def test_workers_that_were_already_dead_are_not_blamed_on_the_request():
     async def main(port):
         fleet = Fleet(0.1)
         for name in "abcd":
             add(fleet, name, client=WorkerClient(f"http://127.0.0.1:{port}", None))
         with pytest.raises(ApiError, match="came back"):
-            await fleet.call("old", None, "/encode", EncodeRequest())
+            await call(fleet, "old", None, "/encode", EncodeRequest())
 
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

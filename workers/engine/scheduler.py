@@ -92,7 +92,14 @@ class Scheduler:
         for chunk in batch:
             sequence, sampling = chunk.sequence, chunk.sequence.request.sampling
             reads_history = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
-            if sequence.finished or reads_history or not chunk.samples or chunk.scores or chunk.guesses:
+            if (
+                sequence.finished
+                or reads_history
+                or sequence.constraint
+                or not chunk.samples
+                or chunk.scores
+                or chunk.guesses
+            ):
                 return []
             if len(guess(sequence, self.free_rows - len(batch))) >= self.fewest_guesses:  # checking these is worth more
                 return []

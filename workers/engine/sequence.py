@@ -10,8 +10,9 @@ from workers.protocol.messages import GenerateRequest, Logprob
 class Sequence:
     """Prefill and decode are one state: `computed` chases `len(tokens)`, and on reaching it a token is sampled."""
 
-    def __init__(self, request: GenerateRequest) -> None:
+    def __init__(self, request: GenerateRequest, constraint: Any = None) -> None:
         self.request = request
+        self.constraint = constraint  # its compiled grammar, for the runner
         self.tokens = request.prompt + request.generated
         self.computed = 0  # how many tokens have their KV in the cache
         self.pages: list[int] = []

@@ -7,6 +7,7 @@ import torch
 from pydantic import ValidationError
 
 from workers.app import Service
+from workers.devices.usage import Usage
 from workers.engine.cache import PAGE_SIZE
 from workers.engine.warmup import warm_up
 from workers.model.encoders.build import build_encoder
@@ -60,7 +61,7 @@ def start(launch: Launch) -> Service:
         continues_prompt=not model.config.is_encoder_decoder,
         deployment=loaded.deployment.model_copy(update=measured),
     )
-    return Service(built.engine, handshake, tokenizer, tokenizer_json)
+    return Service(built.engine, handshake, tokenizer, tokenizer_json, Usage(launch))
 
 
 def _start_encoder(loaded: Loaded, tokenizer: Any, launch: Launch) -> Service:
@@ -82,7 +83,7 @@ def _start_encoder(loaded: Loaded, tokenizer: Any, launch: Launch) -> Service:
         sampling=SamplingDefaults(),
         deployment=loaded.deployment.model_copy(update=measured),
     )
-    return Service(built.engine, handshake, tokenizer, tokenizer_json)
+    return Service(built.engine, handshake, tokenizer, tokenizer_json, Usage(launch))
 
 
 def _stop_ids(model: Any, tokenizer: Any, settings: ModelSettings, vocab_size: int) -> list[int]:

@@ -51,15 +51,21 @@ class GenerateRequest(BaseModel):
     )  # how many alternatives to give; None for no logprobs at all
     score_prompt: bool = False  # give logprobs for the prompt too
     fingerprint: str | None = None  # refuse if another model now lives at this address
+    grammar: str | None = None  # in llguidance's Lark; the whole answer follows it, and may stop only where it does
+    tenant: str = ""  # under contention, tenants share the worker's tokens by weight
+    weight: float = Field(default=1, gt=0)
+    cache_salt: str = ""  # only requests with the same salt share cached prefixes
+    alone: bool = False  # it may have killed workers, so nothing shares a step with it until it has a new token
 
 
 class Event(TypedDict, total=False):
-    """What happened to a sequence since its last event. The last one has `finish` or `error`."""
+    """What happened to a sequence since its last event. The last one has `finish`, `error` or `moved`."""
 
     ids: list[int]
     logprobs: list[Logprob]
     finish: Finish
     error: str
+    moved: bool  # the worker is draining, and another is to go on with the answer
     # In the first event only:
     prompt_logprobs: list[Logprob]  # from the prompt's second token on
     cached_tokens: int
@@ -131,6 +137,7 @@ class EncoderInfo(BaseModel):
 class Stats(BaseModel):
     running: int = 0
     waiting: int = 0
+    seats: int = 0  # how many sequences it can run at once
     kv_usage: float = 0  # the share of pages that sequences hold; idle cached pages count as free
     steps: int = 0
     prompt_tokens: int = 0
@@ -142,6 +149,15 @@ class Stats(BaseModel):
     accepted_tokens: int = 0
 
 
+class DeviceUse(BaseModel):
+    """One of a worker's devices, now. None stands for what this kind of device can't tell."""
+
+    device: str  # as the user knows it
+    used_bytes: int | None = None
+    total_bytes: int | None = None
+    utilization: float | None = None  # from 0 to 1
+
+
 class Health(BaseModel):
     """GET /health, with status 200 only when the state is `ready`."""
 
@@ -151,6 +167,7 @@ class Health(BaseModel):
     names: list[str]  # the served name, then its aliases
     state: State
     stats: Stats = Stats()
+    devices: list[DeviceUse] = []
 
 
 class Handshake(BaseModel):

@@ -1,0 +1,32 @@
+"""Who sent a request, and what it has cost."""
+
+import secrets
+import time
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Key:
+    """What an API key stands for. It holds no secret."""
+
+    name: str = ""
+    weight: float = 1
+    cache_salt: str = ""  # the same at every gateway; keys with different salts share no cached prefixes
+
+
+@dataclass
+class Caller:
+    """One for each request."""
+
+    key: Key = field(default_factory=Key)
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    arrived: float = field(default_factory=time.monotonic)
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    failovers: int = 0
+    error: str | None = None  # the code of an error that came after the 200
+
+    def spend(self, prompt_tokens: int = 0, completion_tokens: int = 0) -> None:
+        """Called as the work is done: once for the prompts, and then at every event."""
+        self.prompt_tokens += prompt_tokens
+        self.completion_tokens += completion_tokens

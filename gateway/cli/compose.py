@@ -1,0 +1,5 @@
+"""`baton compose`"""
+
+import click
+
+COMMANDS: list[click.Command] = []

@@ -1,0 +1,5 @@
+"""`baton chat` and `baton status`"""
+
+import click
+
+COMMANDS: list[click.Command] = []

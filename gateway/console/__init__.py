@@ -1,0 +1,5 @@
+"""The web console."""
+
+from gateway.api.http import Route
+
+ROUTES: list[Route] = []
