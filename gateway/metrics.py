@@ -29,12 +29,20 @@ COUNTERS = {
     "spec_decode_num_accepted_tokens": ("accepted_tokens", "Guessed tokens that were right."),
     "engine_steps": ("steps", "Forward passes."),
 }
+# And each with its field in DeviceUse.
+DEVICE_GAUGES = {
+    "device_memory_used_bytes": ("used_bytes", "Memory in use on the device, by any process."),
+    "device_memory_total_bytes": ("total_bytes", "The device's memory."),
+    "device_utilization_ratio": ("utilization", "How busy the device is, from 0 to 1."),
+}
+ALERTED_STATUSES = (429, 500, 503)
 
 
 class Metrics:
     def __init__(self, fleet: Fleet) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
+        self.registry.register(Zeros(self, fleet))  # first, so that what it makes is on the same page
         self.registry.register(WorkerSeries(fleet))
         ProcessCollector(registry=self.registry)
         self.first_token = self._histogram("time_to_first_token", "From a request's arrival to its first token.")
@@ -51,6 +59,25 @@ class Metrics:
 
     def _counter(self, name: str, about: str, *labels: str) -> Counter:
         return Counter(f"baton_{name}", about, labels, registry=self.registry)
+
+
+class Zeros(Collector):
+    """Starts the counters at 0. Prometheus can't see the rise of one that appears with its first event."""
+
+    def __init__(self, metrics: Metrics, fleet: Fleet) -> None:
+        self.metrics = metrics
+        self.fleet = fleet
+
+    def collect(self) -> list[Metric]:
+        metrics = self.metrics
+        for status in ALERTED_STATUSES:
+            metrics.errors.labels(status)
+        for name in {worker.names[0] for worker in self.fleet.workers if worker.names}:
+            for series in (metrics.failovers, metrics.first_token, metrics.end_to_end, metrics.queued):
+                series.labels(name)
+            for reason in ("stop", "length"):
+                metrics.finished.labels(name, reason)
+        return []
 
 
 class TokenGaps(Collector):
@@ -87,10 +114,18 @@ class WorkerSeries(Collector):
             up.add_metric(values, worker.state == "ready")
             restarts.add_metric(values, worker.restarts)
         yield from (up, restarts)
+        # A zero from a worker that is only cut off would read as a reset.
+        working = {values: worker for values, worker in workers.items() if worker.state in ("ready", "draining")}
         for family, table in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
             for name, (field, about) in table.items():
                 series = family(f"baton_{name}", about, labels=labels)
-                for values, worker in workers.items():
-                    if worker.state == "ready":  # a zero from a worker that is only cut off would read as a reset
-                        series.add_metric(values, getattr(worker.stats, field))
+                for values, worker in working.items():
+                    series.add_metric(values, getattr(worker.stats, field))
                 yield series
+        for name, (field, about) in DEVICE_GAUGES.items():
+            gauge = GaugeMetricFamily(f"baton_{name}", about, labels=[*labels, "device"])
+            for values, worker in working.items():
+                for use in worker.devices:
+                    if (value := getattr(use, field)) is not None:
+                        gauge.add_metric([*values, use.device], value)
+            yield gauge
