@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
+from gateway.api.formats import answer_rule
 from gateway.api.http import Call
 from gateway.api.options import MAX_ANSWERS, Options, prepare
 from gateway.api.replies import Json, envelope, plain_reply, streamed_reply
@@ -12,6 +13,7 @@ from gateway.errors import ApiError
 from gateway.fleet.fleet import Model
 from gateway.text.answer import Delta, Echo, Token
 from gateway.text.decoding import Vocabulary
+from gateway.text.grammar import compose
 
 DEFAULT_MAX_TOKENS = 16  # as at OpenAI
 
@@ -57,6 +59,7 @@ async def completions(call: Call) -> Response:
         echoes=[Echo.of(model.tokenizer, *pair) for pair in zip(body.prompt, prompts, strict=False)]
         if body.echo
         else None,
+        grammar=await _grammar(body, model, prompts),
     )
 
     def choice(delta: Delta) -> Json:
@@ -78,6 +81,16 @@ async def _encode(model: Model, prompts: list[str | list[int]]) -> list[list[int
         if len(encoded[-1]) > model.max_context:
             break  # it will be refused, so the rest needn't be read
     return encoded
+
+
+async def _grammar(body: CompletionRequest, model: Model, prompts: list[list[int]]) -> str | None:
+    if (rule := await answer_rule(body, model)) is None:
+        return None
+    vocabulary = model.tokenizer.vocabulary
+    follows = {model.handshake.continues_prompt and not vocabulary.special.issuperset(prompt) for prompt in prompts}
+    if vocabulary.strips_space and len(follows) > 1:  # some answers would lose their first space, and some keep it
+        raise ApiError("With structured output, send prompts that have no text in a request of their own.", "prompt")
+    return await compose("start: answer", {"answer": rule}, vocabulary, "response_format", continues_text=all(follows))
 
 
 def _logprobs(tokens: list[Token], vocabulary: Vocabulary) -> Json:

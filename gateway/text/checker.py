@@ -1,0 +1,147 @@
+"""Turns what clients send into Lark, and tries it in llguidance. It reads a question a line, and answers in kind.
+
+It is a process of its own because llguidance can't be interrupted, and recurses as deep as a grammar's references
+go: some short grammars would take gigabytes or overflow the stack. They end this process, and reach no worker.
+"""
+
+import json
+import re
+import resource
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from gateway.text.schema import Unenforceable, blame, enforceable
+from workers.protocol.grammar import LIMITS, OPTIONS
+
+CPU_SECONDS = 5
+MEMORY_BYTES = 1 << 30
+STACK_BYTES = 2 << 20  # well under that of a worker's thread, so what compiles here compiles there
+
+JSON_STYLE = {
+    # Free whitespace lets a model that is unsure pad its answer up to `max_tokens`.
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    # No \u: with it an extra key could spell a declared one, and replace its value with one of any type.
+    "json_allowed_escapes": 'nrbtf\\"',
+}
+
+_QUOTED = re.compile(r'"(?:\\.|[^"\\\n])*"|(?:#|//).*|/(?:\\.|[^/\\])+/')
+_UNSUPPORTED_OPTION = re.compile(r"[\[,]\s*(stop|max_tokens|temperature)\s*=")
+_BYTES = LLTokenizer("byte")
+
+
+def _json(schema: dict[str, Any]) -> str:
+    expression = "%json " + json.dumps(enforceable(schema) | {"x-guidance": JSON_STYLE}, ensure_ascii=False)
+    try:
+        return _tried(expression)
+    except Unenforceable as error:
+        raise blame(str(error)) from None
+
+
+def _regex(regex: str) -> str:
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it
+        raise Unenforceable("it ends in a backslash that escapes nothing.")
+    return _tried(f"/{regex_to_lark(regex, 'dw')}/" if regex else '""')
+
+
+def _choice(choices: list[str]) -> str:
+    literals = (json.dumps(choice, ensure_ascii=False).replace("\x7f", r"\u007f") for choice in choices)
+    return _tried(f"%lark {{\nstart: CHOICE\nCHOICE: {' | '.join(literals)}\n}}")
+
+
+def _grammar(text: str) -> str:
+    if "::=" in _QUOTED.sub("", text):
+        text = _from_gbnf(text)
+    if option := _UNSUPPORTED_OPTION.search(_QUOTED.sub("", text)):
+        raise Unenforceable(f"the rule option `{option[1]}` is not supported. Leave it out.")
+    if any("no tokenizer" in warning for warning in _validate(text)):  # alone, so that it can't close the braces below
+        raise Unenforceable("it names a special token, which leaves no text in an answer. Leave that out.")
+    return _tried(f"%lark {{\n{text}\n}}")
+
+
+def _from_gbnf(text: str) -> str:
+    def spell(escape: re.Match[str]) -> str:  # the converter garbles these escapes
+        if escape[0] == "\\\\":
+            return escape[0]
+        code = int(escape[0][2:], 16)
+        return f"\\x{code:02x}" if code < 0x80 else chr(code).encode().decode()
+
+    try:
+        lark = gbnf_to_lark(re.sub(r"\\\\|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}", spell, text))
+    except Exception as error:  # it raises plain Exceptions
+        raise Unenforceable(f"it is not valid GBNF: {str(error)[:300]}") from None
+    # Each terminal takes all the text it can, so `word "ing"` would never end. As one terminal, a grammar is exact.
+    single = re.sub(r"(?m)^start:", "start: WHOLE-TEXT\nWHOLE-TEXT:", lark)
+    return lark if LLMatcher.validate_grammar(single, limits=LIMITS) else single  # a recursive one can't be
+
+
+def _whole(grammar: str) -> str:
+    _validate(grammar)
+    return ""
+
+
+def _validate(grammar: str) -> list[str]:
+    """Its warnings."""
+    failed, messages = LLMatcher.validate_grammar_with_warnings(f"//\n{grammar}", limits=LIMITS)  # never its JSON form
+    if failed:
+        line = re.match(r"(?:at )?(\d+)\(", messages[0])
+        raise Unenforceable((f"line {int(line[1]) - 1}: " if line else "") + _brief(messages[0]))
+    return messages
+
+
+def _tried(expression: str) -> str:
+    matcher = LLMatcher(_BYTES, f"{OPTIONS}start: {expression}", log_level=0, limits=LIMITS)
+    if matcher.is_error():
+        raise Unenforceable(_brief(matcher.get_error()))
+    matcher.compute_bitmask()
+    if matcher.is_error():
+        empty = "NoExtension" in matcher.get_error()
+        raise Unenforceable("no text matches it." if empty else _brief(matcher.get_error()))
+    return expression
+
+
+def _brief(message: str) -> str:
+    """Without the positions and quoted lines, which are those of a text that the client never saw."""
+    lines = (line.strip() for line in message.splitlines() if not re.match(r"\s*(\d+ \||\^+\s*$)", line))
+    text = re.sub(r"(at )?\d+\(\d+\): |failed to compile JSON schema: ", "", " ".join(filter(None, lines)))
+    return (text if len(text) < 400 else f"{text[:200]} ... {text[-200:]}").rstrip(".") + "."
+
+
+KINDS: dict[str, Callable[[Any], str]] = {
+    "json": _json,
+    "regex": _regex,
+    "choice": _choice,
+    "grammar": _grammar,
+    "whole": _whole,
+}
+
+
+def _serve() -> None:
+    print(flush=True)  # ready
+    for line in sys.stdin.buffer:
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process
+        kind, source = json.loads(line)
+        try:
+            verdict = True, KINDS[kind](source)
+        except Unenforceable as error:
+            verdict = False, str(error)
+        print(json.dumps(verdict), flush=True)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends when the gateway closes the pipe
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform == "linux":
+        hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES if hard < 0 else min(hard, MEMORY_BYTES), hard))
+    threading.stack_size(STACK_BYTES)
+    thread = threading.Thread(target=_serve)
+    thread.start()
+    thread.join()
