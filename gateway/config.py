@@ -1,19 +1,66 @@
 """The gateway's own settings. Each field is also a flag, a `BATON_*` variable and a key in the config file."""
 
-from typing import Literal
+import re
+from collections import Counter
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from workers.protocol.connection import CLIENT_TIMEOUT
 from workers.protocol.settings import Settings, Size
+
+SECRETS = ("api_key", "admin_key", "key")  # the fields whose values are never shown
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d+)?")
+_HOST = re.compile(r"\*|[a-z0-9_.-]+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:]*")
+
+Name = Annotated[str, Field(min_length=1, max_length=128)]
+
+
+class KeySettings(Settings):
+    """One `[[keys]]` table."""
+
+    model_config = ConfigDict(hide_input_in_errors=True, strict=True)
+
+    name: Name
+    key: str | None = Field(default=None, min_length=1, repr=False)
+    key_env: str | None = Field(default=None, min_length=1, repr=False)
+    weight: float = Field(default=1, ge=0.001, le=1000)
+    models: list[str] | None = None
+    requests_per_minute: int | None = Field(default=None, ge=1)
+    tokens_per_minute: int | None = Field(default=None, ge=1)
+    cache_group: Name | None = None
+
+    @model_validator(mode="after")
+    def _one_secret(self) -> Self:
+        if (self.key is None) == (self.key_env is None):
+            raise ValueError("give it either `key`, or `key_env` with the name of a variable that holds the key")
+        return self
 
 
 class ServerSettings(Settings):
+    model_config = ConfigDict(hide_input_in_errors=True)
+
     host: str = "127.0.0.1"
     """The address to listen on."""
     port: int = Field(default=8000, ge=0, le=65535)
     """The port to listen on; 0 takes any free one."""
-    api_key: str | None = Field(default=None, min_length=1)
+    api_key: str | None = Field(default=None, min_length=1, repr=False)
     """The key that clients must send as a bearer token."""
+    keys: list[KeySettings] = Field(default=[])
+    """More keys, with weights and limits: the config file's [[keys]] tables, as a JSON list."""
+    admin_key: str | None = Field(default=None, min_length=1, repr=False)
+    """The key that `baton reload` must send. It must differ from every API key."""
+    allow_keyless: bool = False
+    """Listen beyond loopback with no API key."""
+    allowed_origins: list[str] = Field(default=[])
+    """The web pages that may call the server from a browser (CORS), like https://app.example.com, or *."""
+    allowed_hosts: list[str] = Field(default=[])
+    """The names that the server answers to, besides loopback's. Default: any, but none on loopback with no key."""
+    log_format: Annotated[Literal["text", "json"], BeforeValidator(lambda name: str(name).strip().lower())] = "text"
+    """text, or json for one object a line."""
+    client_timeout: float = Field(default=CLIENT_TIMEOUT, gt=0)
+    """Seconds that a client gets to send its headers, to send its body, and to read more of a reply."""
     max_body: Size = 8 * 2**20
     """The largest request body. Default: 8MiB."""
     max_queue: int = Field(default=256, ge=0)
@@ -28,3 +75,37 @@ class ServerSettings(Settings):
     """Seconds of silence after which a worker counts as frozen."""
     failover_timeout: float = Field(default=60, ge=0)
     """Seconds that a request waits for a worker to come back, before it fails."""
+
+    @property
+    def api_keys(self) -> list[KeySettings]:
+        return ([KeySettings(name="default", key=self.api_key)] if self.api_key else []) + self.keys
+
+    def public(self) -> dict[str, Any]:
+        """What the holder of any key may see: whether there are keys, but not whose."""
+        hidden = {"api_key": bool(self.api_key), "admin_key": bool(self.admin_key), "keys": len(self.keys)}
+        return self.model_dump(mode="json", exclude=set(hidden)) | hidden
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _tidy_origins(cls, origins: list[str]) -> list[str]:
+        """As browsers send them: in lower case, with no slash and no default port."""
+        tidy = [origin.strip().lower().removesuffix("/") for origin in origins]
+        if wrong := [origin for origin in tidy if not _ORIGIN.fullmatch(origin)]:
+            raise ValueError(f"{wrong[0]!r} is not an origin; write one like https://app.example.com, or * alone")
+        return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin) for origin in tidy]
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _tidy_hosts(cls, hosts: list[str]) -> list[str]:
+        tidy = [host.strip().lower().strip("[].") for host in hosts]
+        if wrong := [host for host in tidy if not _HOST.fullmatch(host)]:
+            raise ValueError(f"{wrong[0]!r} is not a host; write one like llm.example.com, with no port, or * alone")
+        return tidy
+
+    @model_validator(mode="after")
+    def _distinct_names(self) -> Self:
+        names = Counter([key.name for key in self.api_keys] + (["admin"] if self.admin_key else []))
+        if twice := [name for name, count in names.items() if count > 1]:
+            taken = "`api_key` is named 'default', and `admin_key` 'admin'"
+            raise ValueError(f"Two keys are named {twice[0]!r}. Give each its own `name` ({taken})")
+        return self

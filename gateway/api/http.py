@@ -1,15 +1,19 @@
 """What every route shares: the call, its JSON body and JSON replies."""
 
+import asyncio
 import logging
 import re
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 import orjson
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.responses import Response
 
+from gateway.api.access import estimate, permitted_model
+from gateway.api.limits import MAX_NESTING, check_shape, too_deep
 from gateway.caller import Caller
 from gateway.errors import ApiError
 from gateway.fleet.fleet import Model
@@ -20,7 +24,11 @@ log = logging.getLogger("baton")
 
 # An escaped backslash or a whole surrogate pair, which stay; or half a pair, in group 1.
 _HALF_PAIR = re.compile(rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
+_FIELD_NAME = re.compile(r"[a-z_]{1,40}")
 _MAX_REMEMBERED = 256
+_MAX_EXPLAINED = 10_000  # pydantic can only describe all errors at once, and no other thread runs meanwhile
+_LARGE = 128 * 1024
+_PARSER = ThreadPoolExecutor(1, "parse")  # large bodies take turns
 
 
 class Body(BaseModel):
@@ -37,35 +45,49 @@ class Body(BaseModel):
 B = TypeVar("B", bound=Body)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     services: Services
     caller: Caller
-    content: bytes
+    content: bytes = field(repr=False)
     path_params: dict[str, str]
+    _data: dict[str, Any] | None = field(default=None, init=False, repr=False)
+    _ahead: Body | None = field(default=None, init=False, repr=False)
 
     @property
     def id(self) -> str:
         return self.caller.id
 
     async def model(self, name: str | None, tasks: Collection[Task]) -> Model:
-        """The model that the request asks for, once one of its workers is ready."""
-        return await self.services.fleet.ready_model(name, tasks)
+        """The model that the request asks for, once one of its workers is ready. Its key must allow it."""
+        caller, fleet = self.caller, self.services.fleet
+        if caller.key.models is not None:
+            name = permitted_model(fleet, caller.key, name, tasks)
+        model = await fleet.ready_model(name, tasks)
+        caller.model = model.name
+        if (quota := caller.key.quota) and quota.tokens and caller.tab is None:
+            caller.tab = quota.reserve(estimate(self._data or {}, len(self.content), model, quota.tokens.per_minute))
+        return model
+
+    async def read_ahead(self, kind: type[Body] | None) -> None:
+        """Do the work of `parse` in a thread if the body is large, so that other streams go on."""
+        if len(self.content) > _LARGE:
+            loop = asyncio.get_running_loop()
+            self._data = await loop.run_in_executor(_PARSER, _object, self.content)
+            if kind is not None:
+                self._ahead = await loop.run_in_executor(_PARSER, _validate, kind, self._data)
 
     def parse(self, kind: type[B]) -> B:
         """The content type is not checked, since curl's default one is a form's."""
-        data = _loads(self.content)
-        if not isinstance(data, dict):
-            raise ApiError("The body must be a JSON object.")
-        try:
-            body = kind.model_validate(data)
-        except ValidationError as error:
-            raise _explain(error) from None
+        if self._data is None:
+            self._data = _object(self.content)
+        body = self._ahead if type(self._ahead) is kind else _validate(kind, self._data)
         seen = self.services.unknown_fields
         for name in body.model_extra or ():
-            if name[:64] not in seen and len(seen) < _MAX_REMEMBERED:
-                seen.add(name[:64])
-                log.warning("Requests have a field that Baton doesn't know and ignores: %r", name[:64])
+            shown = name if _FIELD_NAME.fullmatch(name) else "(not shown)"  # it may be a misplaced prompt or key
+            if shown not in seen and len(seen) < _MAX_REMEMBERED:
+                seen.add(shown)
+                log.warning("Requests have a field that Baton doesn't know and ignores: %r", shown)
         return body
 
 
@@ -83,6 +105,22 @@ def json_reply(content: Any, status: int = 200, headers: dict[str, str] | None =
     return Response(orjson.dumps(content), status, headers, "application/json")
 
 
+def _object(content: bytes) -> dict[str, Any]:
+    data = _loads(content)
+    if not isinstance(data, dict):
+        raise ApiError("The body must be a JSON object.")
+    if len(content) > _LARGE or content.count(b"[") + content.count(b"{") > MAX_NESTING:
+        check_shape(data)
+    return data
+
+
+def _validate(kind: type[B], data: dict[str, Any]) -> B:
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        raise _explain(error) from None
+
+
 def _loads(content: bytes) -> Any:
     try:
         return orjson.loads(content)
@@ -92,10 +130,14 @@ def _loads(content: bytes) -> Any:
     try:
         return orjson.loads(mended.removeprefix(b"\xef\xbb\xbf"))
     except orjson.JSONDecodeError as error:
+        if "depth" in error.msg:  # orjson's own limit, which is above ours
+            raise too_deep() from None
         raise ApiError(f"The body is not valid JSON: {error}.") from None
 
 
 def _explain(error: ValidationError) -> ApiError:
+    if error.error_count() > _MAX_EXPLAINED:
+        return ApiError(f"The body has {error.error_count()} invalid values. Send a part of it to see what is wrong.")
     first = error.errors(include_url=False, include_input=False)[0]
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in first["loc"]).lstrip(".")
     if first["type"] == "missing":

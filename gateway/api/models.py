@@ -4,15 +4,19 @@ from typing import Any
 
 from starlette.responses import Response
 
+from gateway.api.access import permitted_model, permitted_names
 from gateway.api.http import Call, json_reply
 
 
 async def list_models(call: Call) -> Response:
-    return json_reply({"object": "list", "data": [_model(call, name) for name in call.services.fleet.names]})
+    names = permitted_names(call.services.fleet, call.caller.key)
+    return json_reply({"object": "list", "data": [_model(call, name) for name in names]})
 
 
 async def get_model(call: Call) -> Response:
     name = call.path_params["name"]
+    if call.caller.key.models is not None:
+        permitted_model(call.services.fleet, call.caller.key, name, ())
     call.services.fleet.model(name)  # refuses an unknown name
     return json_reply(_model(call, name))
 

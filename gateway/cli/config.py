@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import logging
 import os
 import tomllib
 from collections import Counter
@@ -13,10 +14,12 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from gateway.cli.options import flag
-from gateway.config import ServerSettings
+from gateway.config import SECRETS, KeySettings, ServerSettings
 from workers.protocol.errors import StartupError
 from workers.protocol.settings import ModelSettings, SamplingDefaults
 from workers.protocol.transport import clean_secret
+
+log = logging.getLogger("baton")
 
 Table = dict[str, Any]
 S = TypeVar("S", bound=BaseModel)
@@ -64,10 +67,31 @@ def load_config(path: Path | None, flags: Table) -> Config:
     names = Counter(name for model in models for name in (model.served_name, *model.aliases))
     if twice := [name for name, count in names.items() if count > 1]:
         raise StartupError(f"The name {twice[0]!r} is used twice. Give each model its own `name` and `aliases`.")
-    server = _build(ServerSettings, table, flags, str(path))
+    server = _server(table, flags, str(path))
+    if "models" in table and len(models) == len(table["models"]):
+        for key in server.keys:
+            for name in sorted(set(key.models or ()) - set(names)):  # a worker elsewhere may serve it
+                log.warning("The key %r lists the model %r, which %s does not have.", key.name, name, path)
+    return Config(server, models, workers)
+
+
+def _server(table: Table, flags: Table, where: str) -> ServerSettings:
+    """What only a gateway needs, such as a key beyond loopback, is checked in `Keys.update`."""
+    entries, source = (flags["keys"], flag("keys")) if "keys" in flags else (table.get("keys", []), where)
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise StartupError(f"{source}: write each key as its own [[keys]] table, or in JSON as an object in a list.")
+    keys = []
+    for number, entry in enumerate(entries, 1):
+        place = f"{source}, key {number}"
+        keys.append(_build(KeySettings, _checked(entry, KeySettings.model_fields, place), {}, place))
+    server = _build(ServerSettings, table, flags | {"keys": keys}, where)
     # click takes an empty variable for an unset one, which here would quietly open the server to all.
-    key = clean_secret(server.api_key or os.environ.get("BATON_API_KEY"), "The API key (--api-key, BATON_API_KEY)")
-    return Config(server.model_copy(update={"api_key": key}), models, workers)
+    unset = None if keys or server.allow_keyless else os.environ.get("BATON_API_KEY")
+    secrets = {
+        "api_key": clean_secret(server.api_key or unset, "The API key (--api-key, BATON_API_KEY)"),
+        "admin_key": clean_secret(server.admin_key, "The admin key (--admin-key, BATON_ADMIN_KEY)"),
+    }
+    return server.model_copy(update=secrets)
 
 
 def _read(path: Path) -> Table:
@@ -121,6 +145,8 @@ def _build(kind: type[S], from_file: Table, flags: Table, where: str) -> S:
         name, *inner = [str(part) for part in first["loc"]] or [""]
         place = " ".join([flag(name) if name in flags else f"{where}: {name}", *inner])
         problem = first["msg"].removeprefix("Value error, ")
-        if first["type"] != "value_error" and name != "api_key":
+        if first["type"] not in ("value_error", "missing") and name not in SECRETS:
             problem += f", not {first['input']!r}"
-        raise StartupError(f"{place}: {problem}." if name else f"{problem}.") from None
+        if not name:
+            place = "" if kind is not KeySettings else where
+        raise StartupError(f"{place}: {problem}." if place else f"{problem}.") from None

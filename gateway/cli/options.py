@@ -35,10 +35,10 @@ def _option(name: str, field: FieldInfo) -> Callable[[F], F]:
     if field.annotation is bool:
         return click.option(f"{flag(name)}/--no-{flag(name)[2:]}", **common)
     kinds = (field.annotation, *get_args(field.annotation))
-    if any(get_origin(kind) is list for kind in kinds):
-        return click.option(flag(name), metavar="A,B", callback=_split, **common)
     if any(isinstance(kind, type) and issubclass(kind, BaseModel) for kind in kinds):
         return click.option(flag(name), metavar="JSON", callback=parse_json, **common)
+    if any(get_origin(kind) is list for kind in kinds):
+        return click.option(flag(name), metavar="A,B", callback=_split, **common)
     return click.option(flag(name), metavar=name.rpartition("_")[2].upper(), type=str, **common)
 
 

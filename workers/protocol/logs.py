@@ -2,22 +2,105 @@
 
 import logging
 import os
+import re
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import orjson
 
 from workers.protocol.errors import StartupError
 
+log = logging.getLogger("baton")
+
 LEVELS = ("debug", "info", "warning", "error")
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_NEEDS_QUOTES = re.compile(r'[\s"=]')
+_TEXTLESS = tuple(str(Path(__file__).parents[1] / name) for name in ("engine", "model"))  # they never see a prompt
+
+
+class TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        text = record.getMessage()
+        if fields := getattr(record, "fields", None):
+            text += "".join([f" {name}={_word(value)}" for name, value in fields.items() if value is not None])
+        if record.exc_info and record.exc_info[1]:
+            text += "\n" + _trace(record.exc_info[1])
+        # Only the first line of a record starts at the margin, so no text in it can pass for another record.
+        text = _escape(text).replace("\n", "\n    ")
+        return f"{time.strftime('%H:%M:%S', time.localtime(record.created))} {record.levelname:<7} {text}"
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(record.created))}.{int(record.msecs):03}Z",
+            "level": record.levelname.lower(),
+            "pid": record.process,
+            "message": _escape(record.getMessage()),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info and record.exc_info[1]:
+            entry["traceback"] = _escape(_trace(record.exc_info[1]))
+        return orjson.dumps(entry).decode()
+
+
+FORMATS = {"text": TextFormatter(), "json": JsonFormatter()}
 
 
 def configure_logging() -> None:
-    level = os.environ.get("BATON_LOG_LEVEL", "info").lower()
-    if level not in LEVELS:
-        raise StartupError(f"BATON_LOG_LEVEL is {level!r}. Choose from: {', '.join(LEVELS)}.")
+    level = _choice("BATON_LOG_LEVEL", "info", LEVELS)
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"))
-    log = logging.getLogger("baton")
-    log.handlers, log.propagate = [handler], False
+    handler.setFormatter(FORMATS[_choice("BATON_LOG_FORMAT", "text", tuple(FORMATS))])
+    for name in ("baton", "uvicorn", "asyncio", "py.warnings"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+    logging.captureWarnings(True)
     log.setLevel(level.upper())
     if level != "debug":
         # transformers imports torchao wherever it is installed, and that complains of kernels that we never use.
         logging.getLogger("torchao").addFilter(lambda record: "Failed to load" not in record.getMessage())
         logging.getLogger("torch.utils._pytree").addFilter(lambda record: "Enum subclass" not in record.getMessage())
+
+
+def set_log_format(name: str) -> None:
+    """For this process, and for the workers that it starts from now on."""
+    if os.environ.get("BATON_LOG_FORMAT", "text") != name:
+        os.environ["BATON_LOG_FORMAT"] = name
+    for handler in log.handlers:
+        if handler.formatter in FORMATS.values():
+            handler.setFormatter(FORMATS[name])
+
+
+def log_fields(level: int, message: str, fields: dict[str, Any]) -> None:
+    """As `log.log`, without its search of the stack for the caller."""
+    if log.isEnabledFor(level):
+        log.handle(log.makeRecord(log.name, level, "", 0, message, (), None, extra={"fields": fields}))
+
+
+def _choice(variable: str, default: str, choices: tuple[str, ...]) -> str:
+    value = (os.environ.get(variable) or default).strip().lower()
+    if value not in choices:
+        raise StartupError(f"{variable} is {value!r}. Choose from: {', '.join(choices)}.")
+    return value
+
+
+def _word(value: object) -> object:
+    return orjson.dumps(value).decode() if isinstance(value, str) and _NEEDS_QUOTES.search(value) else value
+
+
+def _escape(text: str) -> str:
+    return text if text.isprintable() else _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _trace(error: BaseException, depth: int = 0) -> str:
+    """Where it happened and its type. Its message may quote a prompt, so that is left out wherever there is text."""
+    frames = traceback.extract_tb(error.__traceback__)
+    textless = isinstance(error, MemoryError | ImportError) or any(f.filename.startswith(_TEXTLESS) for f in frames)
+    text = f"Traceback (most recent call last):\n{''.join(frames.format())}{type(error).__name__}"
+    text += f": {error}" if textless else " (its message is left out, since it may quote a request)"
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    causes = error.exceptions if isinstance(error, BaseExceptionGroup) else [cause] if cause else []
+    return "\nwhich led to:\n".join([*(_trace(each, depth + 1) for each in causes if depth < 4), text])

@@ -15,6 +15,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from workers.protocol.connection import Connection
 from workers.protocol.errors import StartupError
 
 T = TypeVar("T")
@@ -65,16 +66,19 @@ def has_bearer(scope: Scope, secret: str) -> bool:
     return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), secret.encode())
 
 
-def http_server(app: ASGIApp) -> uvicorn.Server:
+def http_server(app: ASGIApp, grace: float = GRACE_SECONDS + 2) -> uvicorn.Server:
+    """Once told to stop, it cuts off the requests that still run after `grace` seconds."""
     config = uvicorn.Config(
         app,
+        http=Connection,
+        log_config=None,  # or it would replace the handler that `configure_logging` gave it
         log_level="warning",
         access_log=False,
         lifespan="off",
         ws="none",
         proxy_headers=False,
         timeout_keep_alive=75,  # longer than clients keep theirs, so that none reuses a connection as it closes
-        timeout_graceful_shutdown=GRACE_SECONDS + 2,
+        timeout_graceful_shutdown=grace,  # type: ignore[arg-type]  # it goes to asyncio, which takes a float
     )
     return uvicorn.Server(config)
 
