@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 from gateway.caller import Caller
@@ -13,6 +12,7 @@ from gateway.errors import ApiError
 from gateway.fleet.attempts import Attempts
 from gateway.fleet.client import Drained, WorkerClient, WorkerLost
 from gateway.fleet.fleet import Model
+from gateway.fleet.routing import blocks
 from gateway.fleet.worker import Worker
 from gateway.services import Handover, Services
 from gateway.text.answer import Answer, Delta
@@ -21,7 +21,6 @@ from workers.protocol.messages import Event
 log = logging.getLogger("baton")
 
 MAX_PARALLEL = 128  # answers of one request that run at once; each holds a connection
-KEYED_SLACK = 4  # a client that sends a cache key prefers its cache to a slightly shorter queue
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,8 @@ class Generation:
 
     async def _run(self, answer: Answer) -> None:
         name, fingerprint = self.model.name, self.model.handshake.fingerprint
-        last = self._arrived
+        router, key, last = self._services.router, self._caller.key, self._arrived
+        prefix: list[int] = []
 
         def take(event: Event) -> bool:
             nonlocal last
@@ -130,10 +130,18 @@ class Generation:
                 raise ApiError(event["error"], status=500, code="generation_failed")
             return answer.finish is not None
 
+        def choose(ready: list[Worker]) -> Worker:
+            nonlocal prefix
+            weighs = len(ready) > 1 and self._services.settings.routing == "prefix"
+            prefix = blocks(answer.request.prompt + answer.ids, key.cache_salt) if weighs else []
+            return router.choose(ready, prefix, self._cache_key if weighs else None)
+
         async def generate(worker: Worker, client: WorkerClient) -> None:
-            key = self._caller.key
             terms = {"tenant": key.name, "weight": key.weight, "cache_salt": key.cache_salt, "alone": attempts.alone}
-            await client.generate(answer.remainder().model_copy(update=terms), take)
+            with router.sending(worker, prefix) as memory:
+                await client.generate(answer.remainder().model_copy(update=terms), take)
+            if prefix:  # a chat's next turn begins with this answer
+                memory.note(blocks(answer.request.prompt + answer.ids, key.cache_salt))
 
         def lost(worker: Worker, error: WorkerLost) -> None:
             self._caller.failovers += 1
@@ -142,7 +150,7 @@ class Generation:
             log.info("An answer left %s after %d tokens: %s", worker.id, len(answer.ids), error)
 
         attempts = Attempts(self._services.fleet, fingerprint, name)
-        await attempts.run(generate, partial(self._choose, answer), lost)
+        await attempts.run(generate, choose, lost)
 
     def _add(self, delta: Delta) -> None:
         if delta.finish:
@@ -152,8 +160,3 @@ class Generation:
         if delta:
             self._pending.setdefault(delta.index, Delta(delta.index)).extend(delta)
             self.wake()
-
-    def _choose(self, answer: Answer, ready: list[Worker]) -> Worker:
-        key = (self._cache_key or str(answer.request.prompt[:64])).encode()
-        most = min(worker.load for worker in ready) + (KEYED_SLACK if self._cache_key else 0)
-        return max((each for each in ready if each.load <= most), key=lambda each: hash((key, each.id)))

@@ -45,7 +45,10 @@ async def infer(
     async def work() -> None:
         for indexes in slices:
             inputs = [rows[index].frame.fill(rows[index].first, rows[index].second) for index in indexes]
-            request = InferRequest(inputs=inputs, dimensions=dimensions, fingerprint=fingerprint)
+            key = caller.key
+            request = InferRequest(
+                inputs=inputs, dimensions=dimensions, tenant=key.name, weight=key.weight, fingerprint=fingerprint
+            )
             reply = InferReply.model_validate(await call(fleet, fingerprint, model.name, "/infer", request))
             if reply.error is not None:
                 name = rows[indexes[reply.failed]].name

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from gateway.auth import Keys
 from gateway.config import ServerSettings
+from gateway.fleet.admission import Admission
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.health import Monitor
+from gateway.fleet.routing import Router
 from gateway.metrics import Metrics
 from gateway.store import Store
 
@@ -28,6 +30,8 @@ class Services:
         self.fleet = Fleet(settings.failover_timeout)
         self.monitor = Monitor(self.fleet, settings.worker_timeout)
         self.metrics = Metrics(self.fleet)
+        self.router = Router()
+        self.admission = Admission(self.fleet, settings.max_queue)
         self.keys = Keys()
         self.store = Store()
         self.handovers: deque[Handover] = deque(maxlen=100)
@@ -38,6 +42,7 @@ class Services:
 
     def apply(self, settings: ServerSettings) -> None:
         """Take new settings. Requests read `settings` as they need them."""
+        self.keys.update(settings)  # first, since it may refuse them
         self.settings = settings
-        self.keys.update(settings)
+        self.admission.max_queue = settings.max_queue
         self.fleet.patience, self.monitor.timeout = settings.failover_timeout, settings.worker_timeout

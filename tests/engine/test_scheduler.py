@@ -1,109 +1,10 @@
-"""The scheduler, cache and page pool under random load.
-
-The model here writes into each KV slot the whole prefix that led to it, and checks every slot that attention would
-read. So a page that is shared wrongly, freed early or overwritten is caught at the step where it happens.
-"""
-
-import zlib
-from collections import Counter, deque
+"""The scheduler, cache and page pool under random load."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workers.engine.cache import KVCache
-from workers.engine.pages import SPARE_PAGE, PagePool
-from workers.engine.scheduler import Scheduler
-from workers.engine.sequence import Result, Sequence
-from workers.protocol.messages import GenerateRequest, merge
-
-STOP = 2
-
-
-def next_token(tokens):
-    return zlib.crc32(bytes(tokens)) % 11 // 5  # mostly 0 and 1, so that prefixes often coincide
-
-
-def answer(request):
-    tokens = list(request.prompt)
-    for _ in range(request.max_tokens):
-        tokens.append(next_token(tokens))
-        if tokens[-1] in request.stop_ids:
-            break
-    return tokens[len(request.prompt) :]
-
-
-class Bench:
-    def __init__(
-        self,
-        pages,
-        page_size=4,
-        window=None,
-        max_batch=8,
-        step_tokens=64,
-        stages=1,
-        share=True,
-        free_rows=0,
-        ahead=False,
-    ):
-        self.cache = KVCache(pages, page_size, window, share)
-        self.scheduler = Scheduler(self.cache, max_batch, step_tokens, stages, free_rows)
-        self.ahead = ahead and stages == 1
-        self.slots = {}
-        self.events = {}
-        self.in_flight = deque()
-        self.computed = 0
-
-    def add(self, prompt, max_tokens, **fields):
-        sequence = Sequence(GenerateRequest(prompt=prompt, max_tokens=max_tokens, **fields))
-        self.events[sequence] = {}
-        self.scheduler.add(sequence)
-        return sequence
-
-    def step(self):
-        while len(self.in_flight) < self.scheduler.stages and (batch := self.scheduler.schedule()):
-            tokens = sum(chunk.stop - chunk.start for chunk in batch)
-            assert tokens <= max(self.scheduler.step_tokens, self.scheduler.max_batch)
-            self.in_flight.append(batch)
-        if self.ahead and len(self.in_flight) == 1 and (batch := self.scheduler.schedule_after(self.in_flight[0])):
-            assert all(self.in_flight[0][chunk.follows].sequence is chunk.sequence for chunk in batch)
-            self.in_flight.append(batch)
-        self.check_pages()
-        if not self.in_flight:
-            assert not self.scheduler.running and not self.scheduler.waiting, "stalled with work left"
-            return False
-        batch = self.in_flight.popleft()
-        for sequence, event in self.scheduler.complete(batch, [self.compute(chunk) for chunk in batch]):
-            assert "finish" not in self.events[sequence]
-            merge(self.events[sequence], event)
-        return True
-
-    def drain(self):
-        for _ in range(20_000):
-            if not self.step():
-                return
-        raise AssertionError("never finished")
-
-    def compute(self, chunk):
-        sequence, size = chunk.sequence, self.cache.page_size
-        self.computed += chunk.stop - chunk.start
-        tokens = sequence.tokens + chunk.guesses
-        for position in range(max(0, chunk.start - (self.cache.window or 10**9) + 1), chunk.stop):
-            page = sequence.pages[position // size]
-            assert page != SPARE_PAGE
-            if position >= chunk.start:
-                assert self.cache.pool.holders[page] == 1, "wrote to a shared page"
-                self.slots[page, position % size] = tokens[: position + 1]
-            assert self.slots[page, position % size] == tokens[: position + 1]
-        ids = [next_token(chunk.history(at)) for at in chunk.logit_positions if at not in chunk.scores]
-        return Result(ids, prompt_logprobs=[(position, []) for position in chunk.scores])
-
-    def check_pages(self):
-        pool = self.cache.pool
-        held = Counter(page for each in self.events for page in each.pages if page != SPARE_PAGE)
-        assert held == {page: count for page, count in enumerate(pool.holders) if count}
-        assert len(held) + pool.free == pool.size
-        assert len(self.scheduler.running) <= self.scheduler.max_batch
-
+from tests.support.scheduling import STOP, Bench, answer
+from workers.engine.pages import PagePool
 
 STEMS = [[0] * 24, [0, 1] * 12, [0] * 8 + [1] * 16]
 prompts = st.builds(
@@ -118,6 +19,10 @@ requests = st.fixed_dictionaries(
         "max_tokens": st.integers(0, 18),
         "stop_ids": st.sampled_from([[], [STOP]]),
         "score_prompt": st.sampled_from([False, False, False, True]),
+        "tenant": st.sampled_from(["", "", "a", "b"]),
+        "weight": st.sampled_from([1, 1, 3]),
+        "cache_salt": st.sampled_from(["", "", "", "x"]),
+        "alone": st.sampled_from([False] * 7 + [True]),
     }
 )
 LONGEST = 24 + 6 + 18
@@ -134,7 +39,7 @@ def benches(draw):
         draw(st.integers(1, 3)),
         draw(st.sampled_from([True, True, False])),
     )
-    return Bench(
+    bench = Bench(
         pages,
         page_size,
         window,
@@ -145,6 +50,10 @@ def benches(draw):
         draw(st.sampled_from([0, 3, 12])),
         draw(st.booleans()),
     )
+    if draw(st.integers(0, 3)) == 0:
+        most = draw(st.integers(1, 12))
+        bench.fits = lambda batch: sum(chunk.stop - chunk.start for chunk in batch) <= most
+    return bench
 
 
 @settings(max_examples=700)
@@ -176,6 +85,7 @@ def test_every_request_gets_its_own_answer_and_no_page_leaks(bench, arrivals):
 @settings(max_examples=150)
 @given(benches(), requests, requests)
 def test_no_request_starves_while_others_keep_arriving(bench, wanted, flood):
+    flood["alone"] = False  # the gateway sends one of these at a time, after workers have died
     for _ in range(3):
         bench.add(**flood)
     sequence = bench.add(**wanted)
@@ -193,7 +103,7 @@ def test_requests_that_arrive_together_compute_their_shared_prefix_once():
     for index in range(6):
         bench.add([1] * 100 + [index + 3], 1)
     bench.drain()
-    assert bench.computed == 100 + 6
+    assert bench.computed.total() == 100 + 6
 
 
 def test_running_answers_get_a_token_at_every_step_of_a_long_prompt():

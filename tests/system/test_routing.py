@@ -1,6 +1,7 @@
 """Routing decisions in states that real processes pass through too quickly to be caught in."""
 
 import asyncio
+import contextlib
 import socket
 
 import pytest
@@ -9,6 +10,7 @@ from gateway.errors import ApiError
 from gateway.fleet.attempts import call
 from gateway.fleet.client import WorkerClient
 from gateway.fleet.fleet import Fleet
+from gateway.fleet.routing import Router, blocks
 from gateway.fleet.worker import Worker
 from workers.protocol.deployment import Deployment
 from workers.protocol.messages import EncodeRequest, Handshake
@@ -16,7 +18,7 @@ from workers.protocol.messages import EncodeRequest, Handshake
 
 def add(fleet, name, fingerprint="old", client=None):
     worker = Worker(name, ["model"])
-    deployment = Deployment(device_map={}, dtype="float32", weight_bytes=0)
+    deployment = Deployment(device_map={}, dtype="float32", weight_bytes=0, kv_tokens=4096)
     fields = {"vocab_size": 9, "max_context": 9, "stop_ids": [], "sampling": {}, "deployment": deployment}
     worker.handshake, worker.state, worker.client = (
         Handshake(fingerprint=fingerprint, **fields),
@@ -27,6 +29,73 @@ def add(fleet, name, fingerprint="old", client=None):
     fleet.tokenizers[fingerprint] = None
     fleet.notify()
     return worker
+
+
+def test_a_cache_key_keeps_its_worker_when_another_goes_down():
+    fleet = Fleet(1)
+    a, b, c = (add(fleet, name) for name in "abc")
+    before, after = ([Router().choose(ready, [], str(key)) for key in range(90)] for ready in ([a, b, c], [a, c]))
+    assert min(map(before.count, (a, b, c))) > 15
+    assert all(old in (new, b) for old, new in zip(before, after, strict=True))
+
+
+class Traffic:
+    """Two workers, and answers that stay under way until the block ends."""
+
+    def __init__(self, stack):
+        self.stack, self.router, fleet = stack, Router(), Fleet(1)
+        self.workers = [add(fleet, name) for name in "ab"]
+
+    async def send(self, tokens, salt="", stays=False):
+        worker = self.router.choose(self.workers, prefix := blocks(tokens, salt))
+        async with contextlib.AsyncExitStack() as brief:
+            stack = self.stack if stays else brief
+            await stack.enter_async_context(worker.lease())
+            stack.enter_context(self.router.sending(worker, prefix))
+        return worker
+
+
+def with_traffic(test):
+    async def main():
+        async with contextlib.AsyncExitStack() as stack:
+            await test(Traffic(stack))
+
+    return lambda: asyncio.run(main())
+
+
+@with_traffic
+async def test_a_chat_returns_to_its_cache_until_the_load_outweighs_it(traffic):
+    chat = list(range(640))
+    home = await traffic.send(chat)
+    for others in range(7):
+        if (await traffic.send([*chat, others])) is not home:
+            break
+        await traffic.stack.enter_async_context(home.lease())
+    assert others in (5, 6)
+
+
+@with_traffic
+async def test_a_prompt_that_everyone_shares_leaves_no_worker_idle(traffic):
+    for client in range(8):
+        await traffic.send([0] * 1500 + [client] * 40, stays=True)
+    assert [worker.load for worker in traffic.workers] == [4, 4]
+
+
+@with_traffic
+async def test_what_a_worker_has_evicted_or_lost_or_holds_for_another_key_draws_nothing(traffic):
+    chat = list(range(640))
+
+    async def draws(salt=""):
+        async with home.lease():
+            return traffic.router.choose(traffic.workers, blocks(chat, salt)) is home
+
+    home = await traffic.send(chat)
+    assert await draws() and not await draws("another")
+    with traffic.router.sending(home, blocks([7] * 4096, "")):
+        assert not await draws()
+    with traffic.router.sending(home, blocks(chat, "")):
+        home.instance = "restarted"
+    assert not await draws()
 
 
 def test_workers_that_were_already_dead_are_not_blamed_on_the_request():

@@ -103,5 +103,6 @@ class KVCache:
         hashes = sequence.hashes
         while len(hashes) <= index:
             start = len(hashes) * self.page_size
-            hashes.append(page_hash(hashes[-1] if hashes else b"", sequence.tokens[start : start + self.page_size]))
+            previous = hashes[-1] if hashes else page_hash(sequence.request.cache_salt.encode(), [])
+            hashes.append(page_hash(previous, sequence.tokens[start : start + self.page_size]))
         return hashes[index]

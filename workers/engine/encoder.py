@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import NoReturn, Protocol
 
+from workers.engine.shares import Shares
 from workers.protocol.messages import InferReply, InferRequest, Input, Stats
 
 
@@ -65,13 +66,21 @@ class Batcher:
         self.step_tokens = step_tokens  # padding counts; an input that is longer than this runs alone
         self.max_padding = max_padding  # tokens in one step
         self.jobs: deque[Job] = deque()
+        self._shares = Shares()
+
+    def add(self, job: Job) -> None:
+        self._shares.join(job.request.tenant, {each.request.tenant for each in self.jobs})
+        self.jobs.append(job)
 
     def schedule(self) -> list[Item]:
         """The leader's longest input sets the width. The longest inputs that fit it, from any job, fill the rows."""
         for job in self.jobs:
             if job.reply.done():  # it failed, or its client left
                 job.waiting.clear()
-        self.jobs = deque(job for job in self.jobs if job.waiting)
+            if not job.waiting:
+                self._shares.leave(job.request.tenant)
+        waiting = (job for job in self.jobs if job.waiting)
+        self.jobs = deque(sorted(waiting, key=lambda job: self._shares.served[job.request.tenant]))
         if not self.jobs:
             return []
         width = self.jobs[0].waiting[-1].length
@@ -82,6 +91,7 @@ class Batcher:
             at = bisect_right(job.waiting, width, key=lambda item: item.length) - 1
             while at >= 0 and len(batch) < rows and (padding := width - job.waiting[at].length) <= spare:
                 batch.append(job.waiting.pop(at))
+                self._shares.charge(job.request.tenant, job.request.weight, width)
                 spare -= padding
                 at -= 1
         self.jobs.rotate(-1)
@@ -99,7 +109,7 @@ class EncoderEngine:
     def __init__(self, batcher: Batcher, runner: Runner) -> None:
         self.batcher = batcher
         self.runner = runner
-        self.stats = Stats()  # replaced whole
+        self.stats = Stats(seats=batcher.max_batch)  # replaced whole
         self._inbox: SimpleQueue[Job] = SimpleQueue()
         self._step_began: float | None = None
 
@@ -117,12 +127,12 @@ class EncoderEngine:
     def run(self) -> NoReturn:
         while True:
             if not self.step():
-                self.batcher.jobs.append(self._inbox.get())
+                self.batcher.add(self._inbox.get())
 
     def step(self) -> bool:
         """Run one batch. Returns False if there is no work."""
         while not self._inbox.empty():
-            self.batcher.jobs.append(self._inbox.get())
+            self.batcher.add(self._inbox.get())
         batch = self.batcher.schedule()
         self._update(running=len(batch), waiting=sum(len(job.waiting) for job in self.batcher.jobs))
         if not batch:

@@ -1,16 +1,22 @@
 """The step loop. One thread owns the scheduler; other threads talk to it through a queue."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 from typing import NoReturn, Protocol
 
+from workers.engine.limits import is_out_of_memory
 from workers.engine.scheduler import Scheduler
 from workers.engine.sequence import Chunk, Result, Sequence
 from workers.protocol.messages import Event
+
+log = logging.getLogger("baton")
+
+Events = list[tuple[Sequence, Event]]
 
 
 class Runner(Protocol):
@@ -28,9 +34,10 @@ class Engine:
         self.scheduler = scheduler
         self.runner = runner
         self.stats = scheduler.stats()  # replaced whole, so any thread may read it
-        self.publish: Callable[[list[tuple[Sequence, Event]]], None] = lambda events: None  # called once a step
+        self.publish: Callable[[Events], None] = lambda events: None  # called once a step
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._in_flight: deque[tuple[list[Chunk], Callable[[], list[Result]]]] = deque()
+        self._latest: list[Chunk] = []  # the batch last started or waited for, which an error is about
         self._stages = ThreadPoolExecutor(scheduler.stages, "stage") if scheduler.stages > 1 else None
         self._step_began: float | None = None
 
@@ -56,30 +63,52 @@ class Engine:
         while not self._inbox.empty():
             self._inbox.get()()
         self._step_began = time.monotonic()
+        try:
+            events = self._advance()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            events = self._back_off()
+        self._step_began = None
+        self.stats = self.scheduler.stats()
+        if events:
+            self.publish(events)
+        return events is not None
+
+    def _advance(self) -> Events | None:
         while len(self._in_flight) < self.scheduler.stages and (batch := self.scheduler.schedule()):
-            self._in_flight.append((batch, self._launch(batch)))
+            self._start(batch)
         if (
             self.launch
             and len(self._in_flight) == 1
             and (batch := self.scheduler.schedule_after(self._in_flight[0][0]))
         ):
-            self._in_flight.append((batch, self.launch(batch)))
-        self.stats = self.scheduler.stats()
+            self._start(batch)
         if not self._in_flight:
-            self._step_began = None
-            return False
-        batch, wait = self._in_flight.popleft()
-        events = self.scheduler.complete(batch, wait())
-        self._step_began = None
+            return None
         self.stats = self.scheduler.stats()
-        if events:
-            self.publish(events)
-        return True
+        self._latest, wait = self._in_flight.popleft()
+        return self.scheduler.complete(self._latest, wait())
 
-    def _launch(self, batch: list[Chunk]) -> Callable[[], list[Result]]:
+    def _start(self, batch: list[Chunk]) -> None:
+        self._latest = batch
         if self.launch:
-            return self.launch(batch)
-        if self._stages is None:
-            return partial(self.runner.run, batch)  # on this thread, whose OpenMP pool is already warm
-        future: Future[list[Result]] = self._stages.submit(self.runner.run, batch)
-        return future.result
+            wait = self.launch(batch)
+        elif self._stages is None:
+            wait = partial(self.runner.run, batch)  # on this thread, whose OpenMP pool is already warm
+        else:
+            wait = self._stages.submit(self.runner.run, batch).result
+        self._in_flight.append((batch, wait))
+
+    def _back_off(self) -> Events:
+        """The other steps in flight are thrown away too, once they have stopped writing to their pages."""
+        while self._in_flight:
+            try:
+                self._in_flight.popleft()[1]()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+        events = self.scheduler.out_of_memory(self._latest)
+        limits = self.scheduler.limits
+        log.warning("A step ran out of memory. Steps now hold %d sequences and %d tokens.", limits.seats, limits.tokens)
+        return events

@@ -94,6 +94,8 @@ class InferRequest(BaseModel):
 
     inputs: list[Input] = Field(min_length=1)
     dimensions: int | None = Field(default=None, ge=1)  # shorten each embedding to this many
+    tenant: str = ""
+    weight: float = Field(default=1, gt=0)
     fingerprint: str | None = None
 
 
@@ -145,6 +147,7 @@ class Stats(BaseModel):
     prefix_queries: int = 0  # in tokens, like the hits
     prefix_hits: int = 0
     preemptions: int = 0
+    out_of_memory: int = 0  # steps
     guessed_tokens: int = 0
     accepted_tokens: int = 0
 
