@@ -74,6 +74,7 @@ def describe(tokenizer: Any, settings: ModelSettings) -> TokenizerInfo:
         **tokenizer.special_tokens_map,
         "chat_template": tokenizer.chat_template,
         "chat_control_tokens": tokenizer.chat_control_tokens,
+        "response_template": tokenizer.response_template,
     }
     return TokenizerInfo(
         backend=tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None,

@@ -5,18 +5,23 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
+from gateway.api.formats import answer_rule
 from gateway.api.http import Call
 from gateway.api.messages import Message
 from gateway.api.options import Options, prepare
 from gateway.api.replies import Json, envelope, plain_reply, streamed_reply
+from gateway.api.tools import Tools
 from gateway.errors import ApiError
 from gateway.fleet.fleet import Model
 from gateway.generation import Generation
-from gateway.text.answer import Delta
+from gateway.text.answer import CallDelta, Delta
 from gateway.text.decoding import Vocabulary
+from gateway.text.grammar import compose
+from gateway.text.turns.history import fit
+from gateway.text.turns.layout import Layout, lark, thinking_after
 
 
-class ChatRequest(Options):
+class ChatRequest(Options, Tools):
     messages: list[Message] = Field(min_length=1, max_length=16384)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -24,7 +29,6 @@ class ChatRequest(Options):
     top_logprobs: int = Field(0, ge=0, le=20)
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
-    parallel_tool_calls: bool = True
 
     # Accepted, with no effect on the text.
     safety_identifier: Any = None
@@ -35,21 +39,10 @@ class ChatRequest(Options):
     prediction: Any = None
 
     # Refused, unless they ask for nothing.
-    tools: Any = None
-    tool_choice: Any = None
-    functions: Any = None
-    function_call: Any = None
     modalities: Any = None
     audio: Any = None
     web_search_options: Any = None
     moderation: Any = None
-
-    @field_validator("tools", "tool_choice", "functions", "function_call")
-    @classmethod
-    def _no_tools(cls, value: Any) -> Any:
-        if value not in ([], "none", "auto"):
-            raise ValueError("tool calls are not supported yet; leave it out")
-        return value
 
     @field_validator("modalities", "audio", "web_search_options", "moderation")
     @classmethod
@@ -64,11 +57,16 @@ async def render(call: Call, body: ChatRequest) -> tuple[Model, list[int]]:
     for index, message in enumerate(body.messages):
         if message.content is None and message.role != "assistant":
             raise ApiError(f"A {message.role} message needs `content`.", f"messages[{index}].content")
+    if "tools" in body.chat_template_kwargs:
+        raise ApiError("chat_template_kwargs may not set 'tools'; use `tools`.", "chat_template_kwargs")
+    mode, _ = body.choice()
     model = await call.model(body.model, ["generate"])
-    effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-    messages = [message.for_template() for message in body.messages]
-    prompt = await model.tokenizer.encode_chat(messages, effort | body.chat_template_kwargs, model.max_context)
-    return model, prompt
+    tokenizer, style = model.tokenizer, model.tokenizer.style
+    tools = [] if mode == "none" else [tool.function.for_template() for tool in body.tools]
+    messages, arguments = fit(style, [message.for_template() for message in body.messages], tools)
+    if body.reasoning_effort:
+        arguments |= {"reasoning_effort": body.reasoning_effort, "enable_thinking": body.reasoning_effort != "none"}
+    return model, await tokenizer.encode_chat(messages, arguments | body.chat_template_kwargs, model.max_context)
 
 
 async def start(call: Call, body: ChatRequest) -> Generation:
@@ -76,11 +74,32 @@ async def start(call: Call, body: ChatRequest) -> Generation:
     if body.top_logprobs and not body.logprobs:
         raise ApiError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
     model, prompt = await render(call, body)
+    layout, grammar = await _constrain(body, model, prompt)
     body.max_tokens = body.max_completion_tokens or body.max_tokens
-    if model.tokenizer.turn_end and not body.ignore_eos:
+    if model.tokenizer.turn_end and not body.ignore_eos and layout.text == "free":
         body.stop = [*body.stop, model.tokenizer.turn_end]
-    alternatives = body.top_logprobs if body.logprobs else None
-    return prepare(call, model, body, [prompt], param="messages", logprobs=alternatives)
+    logprobs = body.top_logprobs if body.logprobs else None
+    return prepare(call, model, body, [prompt], param="messages", logprobs=logprobs, grammar=grammar, layout=layout)
+
+
+async def _constrain(body: ChatRequest, model: Model, prompt: list[int]) -> tuple[Layout, str | None]:
+    """What the answer may hold, and the grammar that keeps it so, if it needs one."""
+    style, vocabulary = model.tokenizer.style, model.tokenizer.vocabulary
+    mode, allowed = body.choice()
+    answer = await answer_rule(body, model)
+    layout = Layout(
+        style,
+        thinking_after(prompt, style, vocabulary),
+        text="none" if mode in ("required", "function") else "format" if answer else "free",
+        tools=tuple(body.tools[at].function.name for at in allowed),
+        parallel=body.parallel_tool_calls and mode != "function",
+    )
+    if not body.tools and answer is None:
+        return layout, None
+    rules = {f"tool_{number}": await body.tools[at].function.rule(at) for number, at in enumerate(allowed)}
+    if answer and layout.text == "format":
+        rules["format"] = answer
+    return layout, await compose(lark(layout), rules, vocabulary, "tools" if body.tools else "response_format")
 
 
 async def chat_completions(call: Call) -> Response:
@@ -92,16 +111,35 @@ async def chat_completions(call: Call) -> Response:
         return {"index": delta.index, **content, "logprobs": logprobs, "finish_reason": delta.finish}
 
     def whole(answer: Delta) -> Json:
-        return choice(answer, message={"role": "assistant", "content": answer.text, "refusal": None})
+        message: Json = {"role": "assistant", "content": answer.text, "refusal": None} | _reasoning(answer)
+        if answer.calls:
+            message |= {"content": answer.text or None, "tool_calls": list(map(_call, answer.calls))}
+        return choice(answer, message=message)
 
     def part(delta: Delta) -> Json:
-        return choice(delta, delta={"content": delta.text} if delta.text else {})
+        news: Json = {"content": delta.text} if delta.text else {}
+        if delta.reasoning:
+            news |= _reasoning(delta)
+        if delta.calls:
+            news["tool_calls"] = [{"index": each.index} | _call(each) for each in delta.calls]
+        return choice(delta, delta=news)
 
     if not body.stream:
         return await plain_reply(generation, envelope("chat.completion", f"chatcmpl-{call.id}", generation), whole)
     head = envelope("chat.completion.chunk", f"chatcmpl-{call.id}", generation)
     roles = [choice(Delta(index), delta={"role": "assistant", "content": ""}) for index in range(body.n)]
     return streamed_reply(call, generation, head, body.stream_options, part, roles)
+
+
+def _reasoning(delta: Delta) -> Json:
+    """Some clients read one name, and some the other."""
+    return {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning} if delta.reasoning else {}
+
+
+def _call(call: CallDelta) -> Json:
+    if call.id is None:
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _logprobs(delta: Delta, vocabulary: Vocabulary) -> Json:

@@ -13,6 +13,8 @@ from gateway.fleet.fleet import Model
 from gateway.generation import Generation
 from gateway.text.answer import Answer, Echo
 from gateway.text.decoding import Decoder
+from gateway.text.turns.answer import ParsedAnswer
+from gateway.text.turns.layout import Layout
 from workers.protocol.messages import GenerateRequest, Sampling
 from workers.protocol.settings import Penalty, Probability, RepetitionPenalty, SamplingDefaults, Temperature, TopK
 
@@ -65,6 +67,7 @@ def prepare(
     continues_text: bool = False,
     echoes: list[Echo] | None = None,
     grammar: str | None = None,
+    layout: Layout | None = None,
 ) -> Generation:
     """Check all that can be refused, so that no error has to follow a 200. `param` is the prompt's field."""
     if len(prompts) * options.n > MAX_ANSWERS:
@@ -74,6 +77,8 @@ def prepare(
     # A special token leaves no text to match, so a stop string that spells one stops at its id.
     spelt = [vocabulary.special_by_text[stop] for stop in options.stop if stop in vocabulary.special_by_text]
     stop_ids = options.stop_token_ids + spelt + ([] if options.ignore_eos else model.handshake.stop_ids)
+    if layout and layout.tools and not options.ignore_eos:
+        stop_ids += layout.style.stop_ids
     sampling = _sampling(model, options)
     answers: list[Answer] = []
     for number, prompt in enumerate(prompts):
@@ -96,7 +101,11 @@ def prepare(
         follows_text = continues_text and not vocabulary.special.issuperset(prompt)
         for choice in range(options.n):
             own = request.model_copy(update={"choice": choice}) if choice else request
-            answers.append(Answer(len(answers), own, Decoder(vocabulary, follows_text), options.stop, echo))
+            decoder = Decoder(vocabulary, follows_text)
+            if layout is None or layout.plain:
+                answers.append(Answer(len(answers), own, decoder, options.stop, echo))
+            else:
+                answers.append(ParsedAnswer(len(answers), own, decoder, options.stop, layout))
     return Generation(call.services, call.caller, model, answers, options.prompt_cache_key)
 
 

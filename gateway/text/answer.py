@@ -119,6 +119,7 @@ class Answer:
         delta.finish = self.finish
         if self.finish:
             delta.text += self._stops.flush()
+            delta.stop = self._stops.stopped
         self._sent += len(delta.text)
         ended_whole = self.finish and not self._stops.stopped
         while self._held and (ended_whole or self._held[0].offset < self._sent):

@@ -5,7 +5,7 @@ class StopMatcher:
     def __init__(self, stops: list[str]) -> None:
         self._stops = stops
         self._held = ""  # the longest ending so far that could still grow into a stop string
-        self.stopped = False
+        self.stopped: str | None = None  # the stop string, once one is found
 
     def push(self, text: str) -> str:
         """Returns the text that is now safe to send."""
@@ -13,11 +13,12 @@ class StopMatcher:
             return text
         text = self._held + text
         # The one that ends first wins, so that the result doesn't depend on where tokens happen to end.
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        safe = min(_opening(text, stop) for stop in self._stops)
+            _, at, self.stopped = min(found)
+            self._held = ""
+            return text[:at]
+        safe = min(unfinished(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -27,7 +28,7 @@ class StopMatcher:
         return held
 
 
-def _opening(text: str, stop: str) -> int:
+def unfinished(text: str, stop: str) -> int:
     """Where an unfinished `stop` begins at the end of `text`, or the length of `text`."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

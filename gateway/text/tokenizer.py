@@ -10,6 +10,7 @@ from typing import Any
 
 from gateway.errors import ApiError
 from gateway.text.decoding import Vocabulary
+from gateway.text.turns.style import detect
 from workers.protocol.encoding import EncodeError, encode, is_long
 from workers.protocol.messages import EncodeRequest, TokenizerInfo
 
@@ -27,6 +28,7 @@ class Tokenizer:
         self.suffix_ids = info.suffix_ids
         self.turn_end = info.turn_end
         self.local = _build(info.backend, info.options) if info.backend else None
+        self.style = detect(info.options, self.vocabulary)
         self._remote = remote
 
     async def encode_text(self, text: str, max_context: int | None = None) -> list[int]:

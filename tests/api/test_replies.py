@@ -124,7 +124,7 @@ def test_a_tool_call_turn_gives_one_prompt_however_its_content_is_left_out(scrip
         prompt_ids(scripted, turn | content) for content in ({}, {"content": None}, {"content": ""})
     )
     assert missing == null == empty
-    assert 'f({"x": 1})' in sentencepiece_tokenizer().decode(missing)
+    assert '{"name": "f", "arguments": {"x": 1}}' in sentencepiece_tokenizer().decode(missing)
 
 
 def test_control_tokens_in_a_message_stay_text(scripted):

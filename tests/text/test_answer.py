@@ -94,7 +94,7 @@ def test_only_what_could_become_a_stop_string_is_held_back(text, sizes, stops):
         if matcher.stopped:
             break
         assert any(stop.startswith(seen.removeprefix(sent)) for stop in stops)
-    assert (sent + matcher.flush(), matcher.stopped) == cut_at_stop(text, stops)
+    assert (sent + matcher.flush(), bool(matcher.stopped)) == cut_at_stop(text, stops)
 
 
 def test_a_character_cut_off_by_max_tokens_is_left_out():

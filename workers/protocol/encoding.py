@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 from workers.protocol.messages import EncodeRequest
@@ -31,8 +32,45 @@ def encode(tokenizer: Any, request: EncodeRequest) -> list[int]:
     if request.messages is None or not _added_tokens(tokenizer).search(_clients_text(request)):
         return _encode_text(tokenizer, text)
     # The slower way, in which "<|im_end|>" in a message stays text.
+    try:
+        return _encode_sanitised(tokenizer, request)
+    except RecursionError:
+        raise EncodeError("The messages or tools are nested too deeply. Flatten them.", "messages") from None
+
+
+def _encode_sanitised(tokenizer: Any, request: EncodeRequest) -> list[int]:
+    from transformers.utils.chat_template_utils import mark_control_tokens
+
+    template = tokenizer.get_chat_template(None, request.template_kwargs.get("tools"))
+    controls = tokenizer._get_control_tokens(template)
+    pattern = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
+    mark = partial(mark_control_tokens, control_tokens_re=pattern)
+    # transformers protects only values, but a schema's properties and a call's arguments have the client's keys.
+    marked = _edited(request, keys=mark, values=str)
     options = {"sanitize_control_tokens": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
-    return list(_render(tokenizer, request, **options))
+    ids = list(_render(tokenizer, marked, **options))
+    # A template that prints a dict the way Python does escapes transformers' marks, and lets the tokens through.
+    text = _render(tokenizer, _edited(request, keys=mark, values=mark), tokenize=False)
+    if any(ascii(mark(token))[1:-1] in text for token in set(pattern.findall(_clients_text(request)))):
+        raise EncodeError(
+            "A tool or a call holds the text of a control token, and the model's chat template would turn it into "
+            "that token. Leave it out.",
+            "messages",
+        )
+    return ids
+
+
+def _edited(request: EncodeRequest, keys: Callable[[str], str], values: Callable[[str], str]) -> EncodeRequest:
+    def edit(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {keys(key): edit(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(edit, value))
+        return values(value) if isinstance(value, str) else value
+
+    return request.model_copy(
+        update={"messages": edit(request.messages), "template_kwargs": edit(request.template_kwargs)}
+    )
 
 
 def _encode_text(tokenizer: Any, text: str) -> list[int]:
@@ -71,7 +109,8 @@ def _render(tokenizer: Any, request: EncodeRequest, **options: Any) -> Any:
 
 def _reserved(tokenizer: Any) -> set[str]:
     """Names that would reach transformers as arguments, such as `chat_template`, instead of the template."""
-    return {"self", "messages", "conversations", *inspect.signature(tokenizer.apply_chat_template).parameters}
+    parameters = inspect.signature(tokenizer.apply_chat_template).parameters
+    return {"self", "messages", "conversations", *parameters} - {"tools"}  # the gateway passes these itself
 
 
 def _check_length(tokenizer: Any, text: str, limit: int, param: str) -> None:

@@ -1,0 +1,74 @@
+"""From a tool's `parameters` to the rule that its arguments follow."""
+
+import logging
+import re
+from functools import lru_cache
+from typing import Any
+
+from gateway.errors import ApiError
+from gateway.text.grammar import Rule, json_rule
+from gateway.text.keywords import BOUNDS, COUNTS, UNENFORCED
+
+log = logging.getLogger("baton")
+
+Json = dict[str, Any]
+
+# Beside these, a schema's `properties` need not be all that it allows.
+_OPEN_ENDED = {"additionalProperties", "patternProperties", "unevaluatedProperties", "minProperties"}
+_OPEN_ENDED |= {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentRequired", "dependentSchemas", "dependencies"}
+# What a tool that isn't strict can do without. A fault in any other keyword is a mistake, and is refused.
+_SPARE = {*UNENFORCED, *BOUNDS, *COUNTS, "format", "pattern", "patternProperties", "multipleOf", "oneOf"}
+_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}  # their keys are names, not keywords
+_DATA = {"const", "enum", "default", "examples"}
+
+
+async def arguments_rule(name: str, parameters: Json, strict: bool, param: str) -> Rule:
+    """Agents send schemas that they didn't write, so unless the tool is strict, what can't be enforced is left out."""
+    schema, dropped = _closed(parameters), list[str]()
+    while True:
+        try:
+            rule = await json_rule(schema, param)
+        except ApiError as error:
+            blamed = _SPARE.intersection(re.findall(r"`([$\w]+)`", str(error).partition(": ")[2].split(". ")[0]))
+            looser = next(((word, new) for word in sorted(blamed) if (new := _without(word, schema)) != schema), None)
+            if strict or looser is None:
+                raise
+            dropped.append(looser[0])
+            schema = looser[1]
+        else:
+            if dropped:
+                _warn_once(name, ", ".join(dropped))
+            return rule
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(name: str, keywords: str) -> None:
+    log.warning("The arguments of the tool %r are not held to %s. With `strict`, it would be refused.", name, keywords)
+
+
+def _closed(parameters: Json) -> Json:
+    """A function takes no arguments but those that it lists, unless its schema says so."""
+    schema = parameters | {"type": "object"}
+    listed, required = schema.get("properties"), schema.get("required", [])
+    complete = isinstance(listed, dict) and isinstance(required, list) and set(map(str, required)) <= set(listed)
+    return schema | {"additionalProperties": False} if complete and _OPEN_ENDED.isdisjoint(schema) else schema
+
+
+def _without(keyword: str, schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_without(keyword, each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept: Json = {}
+    for key, value in schema.items():
+        if key in _BY_NAME and isinstance(value, dict):
+            kept[key] = {name: _without(keyword, each) for name, each in value.items()}
+        else:
+            kept[key] = value if key in _DATA else _without(keyword, value)
+    if keyword in kept:
+        value = kept.pop(keyword)
+        if keyword == "oneOf":
+            kept.setdefault("anyOf", value)
+        elif keyword == "patternProperties":
+            kept.pop("additionalProperties", None)  # it would now forbid the keys that the patterns allowed
+    return kept

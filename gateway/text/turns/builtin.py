@@ -1,0 +1,57 @@
+"""Tools for a model whose template has none: the offer, the calls and their results become plain messages."""
+
+import json
+from typing import Any
+
+from gateway.text.turns.forms import CallForm
+
+Json = dict[str, Any]
+
+BUILT_IN = CallForm(
+    "built-in",
+    openers=("<tool_call>",),
+    late_openers=("<tool_call>",),
+    to_name=('{"name": "',),
+    to_arguments=('", "arguments": ',),
+    after=("}</tool_call>",),
+    to_next=('\n<tool_call>{"name": "',),
+)
+
+_OFFER = """You can call these tools:
+{tools}
+To call one, reply with <tool_call>{{"name": "...", "arguments": {{...}}}}</tool_call>
+If no tool is needed, just answer."""
+
+
+def plain_messages(messages: list[Json], tools: list[Json], takes_system: bool) -> list[Json]:
+    plain: list[Json] = []
+    after_result = False
+    for message in messages:
+        role, content = message["role"], message["content"]
+        if role == "tool":
+            role, content = "user", f"<tool_response>{content}</tool_response>"
+        elif calls := message.get("tool_calls"):
+            content = "\n".join(filter(None, [content, *map(_call, calls)]))
+        if role == "user" and after_result:  # many templates insist that roles alternate
+            plain[-1]["content"] += f"\n{content}"
+        else:
+            kept = {key: value for key, value in message.items() if not key.startswith("tool_call")}
+            plain.append(kept | {"role": role, "content": content})
+        after_result = message["role"] == "tool"
+    if tools:
+        offer = _OFFER.format(tools="\n".join(_dumps(tool["function"]) for tool in tools))
+        if plain[0]["role"] == "system":
+            plain[0]["content"] += f"\n\n{offer}"
+        elif takes_system:
+            plain.insert(0, {"role": "system", "content": offer})
+        else:
+            plain[0]["content"] = f"{offer}\n\n{plain[0]['content']}"
+    return plain
+
+
+def _call(call: Json) -> str:
+    return f"<tool_call>{_dumps(call['function'])}</tool_call>"
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

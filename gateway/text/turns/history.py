@@ -1,0 +1,60 @@
+"""Fits a chat with tools to what the model's template accepts."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from gateway.text.turns.builtin import plain_messages
+from gateway.text.turns.style import Style
+
+Json = dict[str, Any]
+
+
+def fit(style: Style, messages: list[Json], tools: list[Json]) -> tuple[list[Json], Json]:
+    """The messages, and the template's further arguments."""
+    if not tools and not any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+        return messages, {}
+    if style.built_in:
+        return plain_messages(messages, tools, style.takes_system), {}
+    if style.calls.short_ids:
+        messages = list(map(_with_short_ids, messages))
+    if style.calls.text_is_thought:
+        messages = list(map(_with_text_as_thought, messages))
+    if not style.calls.to_next:
+        messages = list(_one_call_a_turn(messages))
+    return messages, {"tools": tools}
+
+
+def _with_short_ids(message: Json) -> Json:
+    def short(name: str) -> str:
+        return name if re.fullmatch("[A-Za-z0-9]{9}", name) else hashlib.sha256(name.encode()).hexdigest()[:9]
+
+    if "tool_calls" in message:
+        return message | {"tool_calls": [call | {"id": short(call["id"])} for call in message["tool_calls"]]}
+    return message | {"tool_call_id": short(message.get("tool_call_id", ""))} if message["role"] == "tool" else message
+
+
+def _with_text_as_thought(message: Json) -> Json:
+    if "tool_calls" in message and message["content"] and "reasoning_content" in message:
+        return message | {"content": "", "reasoning_content": f"{message['reasoning_content']}\n{message['content']}"}
+    return message
+
+
+def _one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
+    """Parallel calls, as another model may have made, become turns of their own, each with its result."""
+    moved: set[int] = set()
+    for at, message in enumerate(messages):
+        if len(calls := message.get("tool_calls", ())) > 1:
+            results: dict[str | None, list[int]] = {}
+            for later in range(at + 1, len(messages)):
+                if messages[later]["role"] != "tool":
+                    break
+                results.setdefault(messages[later].get("tool_call_id"), []).append(later)
+            for number, call in enumerate(calls):
+                yield ({"role": "assistant", "content": ""} if number else message) | {"tool_calls": [call]}
+                if places := results.get(call["id"]):
+                    moved.add(places[0])
+                    yield messages[places.pop(0)]
+        elif at not in moved:
+            yield message
