@@ -4,7 +4,7 @@
 
 It answers with whatever its prompt has between « and », and otherwise counts for ever. Some words have effects:
 IDS? and SAMPLING? make it spell out those parts of its request, FAIL! fails the request, and CRASH! and HANG! do that
-to the worker.
+to the worker. It follows no grammar. TOKENIZER is a model's, or a family like "qwen3" from tests/support/families.py.
 """
 
 import os
@@ -16,8 +16,8 @@ from functools import cache
 
 from transformers import AutoTokenizer
 
+from tests.support.families import FAMILIES, family_tokenizer
 from tests.support.servers import Process
-from tests.support.tokenizers import sentencepiece_tokenizer
 from workers.app import Service, WorkerApp
 from workers.engine.cache import KVCache
 from workers.engine.loop import Engine
@@ -74,7 +74,8 @@ class ScriptedRunner:
 
 
 def main(step_seconds="0", tokenizer_name=None):
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name) if tokenizer_name else sentencepiece_tokenizer()
+    is_tiny = not tokenizer_name or tokenizer_name in FAMILIES
+    tokenizer = family_tokenizer(tokenizer_name) if is_tiny else AutoTokenizer.from_pretrained(tokenizer_name)
     settings = ModelSettings(model="scripted", step_timeout=float(os.environ.get("BATON_STEP_TIMEOUT", 300)))
     engine = Engine(Scheduler(KVCache(1 << 16), 256, 1 << 16), ScriptedRunner(tokenizer, float(step_seconds)))
     handshake = Handshake(

@@ -104,4 +104,5 @@ THOUGHTS = [
     ThoughtForm("<think>", "</think>", "\n\n"),
     ThoughtForm("[THINK]", "[/THINK]"),
     ThoughtForm("<seed:think>", "</seed:think>"),
+    ThoughtForm("<|channel>thought\n", "<channel|>"),
 ]

@@ -49,7 +49,7 @@ def detect(options: dict[str, Any], vocabulary: Vocabulary) -> Style:
     if has_tools and calls is None:
         log.warning("The chat template writes tool calls in a form that Baton doesn't know. Tools use its own prompt.")
     template = str(options.get("chat_template"))
-    known = (form for form in THOUGHTS if form.open in template or form.close in template)
+    known = (form for form in THOUGHTS if form.open.strip() in template or form.close in template)
     special = (form for form in THOUGHTS if form.open in vocabulary.special_by_text)
     thought = next(known, None) or next(_declared_thoughts(declared), None) or next(special, None)
 
@@ -87,9 +87,14 @@ def _writes(form: CallForm, turn: str) -> bool:
 
 
 def _delimiters(field: dict[str, Any]) -> tuple[str, str] | None:
-    """A response template's field serves if its ends are plain strings: a grammar can't be made of its patterns."""
-    ends = field.get("open"), field.get("close")
-    return (ends[0], ends[1]) if isinstance(ends[0], str) and isinstance(ends[1], str) else None
+    """A response template's field serves if its ends are fixed text, white space aside: the grammar must spell them."""
+
+    def fixed(end: str) -> str:
+        pattern = str(field.get(f"{end}_pattern", "")).removeprefix(r"\s*").removesuffix(r"\s*")
+        is_fixed = re.fullmatch(r"(?:[^\\.^$*+?()\[{|]|\\\W)*", pattern)
+        return field[end] if isinstance(field.get(end), str) else re.sub(r"\\(.)", r"\1", pattern) if is_fixed else ""
+
+    return (fixed("open"), fixed("close")) if fixed("open") and fixed("close") else None
 
 
 def _declared_thoughts(declared: dict[str, Any]) -> Iterator[ThoughtForm]:
