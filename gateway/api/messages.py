@@ -21,8 +21,10 @@ class ToolCall(Body):
 
     def for_template(self) -> dict[str, Any]:
         arguments: Any = self.function.arguments or "{}"
-        with contextlib.suppress(orjson.JSONDecodeError):  # what a model once wrote need not be valid
-            arguments = orjson.loads(arguments)  # templates expect an object, and would quote a string again
+        # What a model once wrote need not be valid, or shallow enough to be written again.
+        with contextlib.suppress(orjson.JSONDecodeError, orjson.JSONEncodeError):
+            orjson.dumps(parsed := orjson.loads(arguments))
+            arguments = parsed  # templates expect an object, and would quote a string again
         return {"id": self.id, "type": self.type, "function": {"name": self.function.name, "arguments": arguments}}
 
 

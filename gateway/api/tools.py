@@ -62,10 +62,7 @@ class Tools(Body):
         names = [tool.function.name for tool in tools]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"two tools are named {twice!r}; give each a name of its own")
-        try:
-            size = len(orjson.dumps([tool.function.for_template() for tool in tools]))
-        except orjson.JSONEncodeError:
-            raise ValueError("a schema is nested too deeply; flatten it with `$defs`") from None
+        size = len(orjson.dumps([tool.function.for_template() for tool in tools]))
         if size > MAX_TOOL_BYTES:
             raise ValueError(f"the tools take {size} bytes, and the limit is {MAX_TOOL_BYTES}; send fewer")
         return tools

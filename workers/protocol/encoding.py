@@ -32,31 +32,26 @@ def encode(tokenizer: Any, request: EncodeRequest) -> list[int]:
     if request.messages is None or not _added_tokens(tokenizer).search(_clients_text(request)):
         return _encode_text(tokenizer, text)
     # The slower way, in which "<|im_end|>" in a message stays text.
-    try:
-        return _encode_sanitised(tokenizer, request)
-    except RecursionError:
-        raise EncodeError("The messages or tools are nested too deeply. Flatten them.", "messages") from None
+    return _encode_sanitised(tokenizer, request)
 
 
 def _encode_sanitised(tokenizer: Any, request: EncodeRequest) -> list[int]:
-    from transformers.utils.chat_template_utils import mark_control_tokens
-
+    """transformers marks the control tokens in a client's strings, and then encodes them as text. It has two gaps."""
+    added = _added_tokens(tokenizer)
     template = tokenizer.get_chat_template(None, request.template_kwargs.get("tools"))
-    controls = tokenizer._get_control_tokens(template)
-    pattern = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
-    mark = partial(mark_control_tokens, control_tokens_re=pattern)
-    # transformers protects only values, but a schema's properties and a call's arguments have the client's keys.
-    marked = _edited(request, keys=mark, values=str)
+    found = {token: token for token in added.findall(_clients_text(request))}
+    marked = tokenizer._mark_chat_inputs(template, [], None, None, found, True, False)[-1]
+    mark = partial(added.sub, lambda match: marked.get(match[0], match[0]))
+
+    # It marks no keys, but a schema's properties and a call's arguments have the client's.
     options = {"sanitize_control_tokens": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
-    ids = list(_render(tokenizer, marked, **options))
-    # A template that prints a dict the way Python does escapes transformers' marks, and lets the tokens through.
+    ids = list(_render(tokenizer, _edited(request, keys=mark, values=str), **options))
+    # A template that prints a dict as Python does escapes the marks, and lets the tokens through.
     text = _render(tokenizer, _edited(request, keys=mark, values=mark), tokenize=False)
-    if any(ascii(mark(token))[1:-1] in text for token in set(pattern.findall(_clients_text(request)))):
-        raise EncodeError(
-            "A tool or a call holds the text of a control token, and the model's chat template would turn it into "
-            "that token. Leave it out.",
-            "messages",
-        )
+    for token, form in marked.items():
+        if form != token and repr(form)[1:-1] in text:
+            message = f"A tool or a call has the text {token}, which this chat template would make a control token."
+            raise EncodeError(f"{message} Leave it out.", "messages")
     return ids
 
 
@@ -93,7 +88,8 @@ def _clients_text(request: EncodeRequest) -> str:
 
 @lru_cache(maxsize=32)
 def _added_tokens(tokenizer: Any) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, tokenizer.added_tokens_encoder)) or "(?!)")
+    longest_first = sorted(tokenizer.added_tokens_encoder, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 def _render(tokenizer: Any, request: EncodeRequest, **options: Any) -> Any:
