@@ -16,12 +16,13 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from gateway.text.schema import Unenforceable, blame, enforceable
+from gateway.text.schema import Unenforceable, blame, ends_in_escape, enforceable
 from workers.protocol.grammar import LIMITS, OPTIONS
 
 CPU_SECONDS = 5
 MEMORY_BYTES = 1 << 30
 STACK_BYTES = 2 << 20  # well under that of a worker's thread, so what compiles here compiles there
+TRIAL_BYTES = 16
 
 JSON_STYLE = {
     # Free whitespace lets a model that is unsure pad its answer up to `max_tokens`.
@@ -46,7 +47,7 @@ def _json(schema: dict[str, Any]) -> str:
 
 
 def _regex(regex: str) -> str:
-    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it
+    if ends_in_escape(regex):
         raise Unenforceable("it ends in a backslash that escapes nothing.")
     return _tried(f"/{regex_to_lark(regex, 'dw')}/" if regex else '""')
 
@@ -100,10 +101,17 @@ def _tried(expression: str) -> str:
     matcher = LLMatcher(_BYTES, f"{OPTIONS}start: {expression}", log_level=0, limits=LIMITS)
     if matcher.is_error():
         raise Unenforceable(_brief(matcher.get_error()))
-    matcher.compute_bitmask()
-    if matcher.is_error():
-        empty = "NoExtension" in matcher.get_error()
-        raise Unenforceable("no text matches it." if empty else _brief(matcher.get_error()))
+    step = 0
+    while step < TRIAL_BYTES:  # some grammars compile, and pass a limit as soon as they are used
+        byte = matcher.compute_logit_bias().find(200, 0, 255)  # the first that is allowed
+        if byte < 0 or not matcher.consume_token(byte):
+            break
+        step += 1
+    error = matcher.get_error()
+    if "NoExtension" in error and not step:
+        raise Unenforceable("no text matches it.")
+    if error and "NoExtension" not in error:
+        raise Unenforceable(f"it has too many alternatives at once: {_brief(error)}")
     return expression
 
 

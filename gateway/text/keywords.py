@@ -36,13 +36,13 @@ _FOURTH = "(0[48]|[2468][048]|[13579][26])"
 _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _DATE = rf"({_YEAR}-{_DAY}|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,29}[a-zA-Z0-9])?"
+_LABEL = "[a-zA-Z0-9](-?[a-zA-Z0-9]){0,20}"  # with two hyphens it might have to be valid Punycode
 # llguidance's own allow the year 0, February 29 of any year, second 60 of any minute, and a host name of any length.
 NARROWER: dict[str, dict[str, Any]] = {
     "date": {"pattern": f"^{_DATE}$"},
     "time": {"pattern": f"^{_TIME}$"},
     "date-time": {"pattern": f"^{_DATE}T{_TIME}$"},
-    "hostname": {"pattern": rf"^{_LABEL}(\.{_LABEL}){{0,6}}$"},
+    "hostname": {"pattern": rf"^{_LABEL}(\.{_LABEL}){{0,5}}$"},
 }
 
 # What llguidance says, and what the client is told; {} is its own message.

@@ -13,6 +13,7 @@ from gateway.text.keywords import BOUNDS, COUNTS, FORMATS, HARMLESS, NARROWER, O
 
 MAX_DEPTH = 48  # of subschemas within each other, not counting `$ref`s; llguidance reads 128 levels of JSON
 MAX_ITEMS = 10_000  # each one allowed is a piece of the grammar
+MAX_OPTIONAL = 1000  # properties of one object; any of them might come next, and each slows the mask
 
 Schema = dict[str, Any] | bool
 
@@ -34,6 +35,11 @@ def blame(message: str) -> Unenforceable:
     """llguidance's complaint about a rewritten schema, with the keyword that causes it."""
     advice = next((advice for symptom, advice in SYMPTOMS if re.search(symptom, message)), "{}")
     return Unenforceable(advice.format(message))
+
+
+def ends_in_escape(regex: str) -> bool:
+    """llguidance would drop a last backslash that escapes nothing."""
+    return (len(regex) - len(regex.rstrip("\\"))) % 2 == 1
 
 
 def _refuse(keyword: str, path: str, why: str) -> Unenforceable:
@@ -76,6 +82,8 @@ class _Rewriter:
                 raise _refuse(keyword, path, "must be an object")
             if parts:
                 out[keyword] = {key: self.rewrite(parts[key], f"{path}/{keyword}/{key}", depth + 1) for key in parts}
+        if len(out.get("properties", {}).keys() - out.get("required", [])) > MAX_OPTIONAL:
+            raise _refuse("properties", path, f"is past the limit of {MAX_OPTIONAL} that are not `required`")
         is_old_tuple = isinstance(schema.get("items"), list)
         if is_old_tuple and "prefixItems" in schema:
             raise _refuse("items", path, "must be one schema beside `prefixItems`")
@@ -147,6 +155,8 @@ def _plain_keywords(schema: dict[str, Any], path: str) -> dict[str, Any]:
     out = {key: schema[key] for key in ("type", "required", "pattern", "multipleOf", *BOUNDS, *COUNTS) if key in schema}
     if not isinstance(required := out.get("required", []), list) or not all(isinstance(key, str) for key in required):
         raise _refuse("required", path, "must be a list of names")
+    if not isinstance(pattern := out.get("pattern", ""), str) or ends_in_escape(pattern):
+        raise _refuse("pattern", path, "must be a regular expression")
     for keyword in COUNTS:
         if type(count := out.get(keyword, 0)) not in (int, float) or count < 0 or count % 1:
             raise _refuse(keyword, path, "must be a whole number, 0 or more")

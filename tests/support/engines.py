@@ -21,9 +21,9 @@ def request(prompt, max_tokens, temperature=0, **fields):
     return GenerateRequest(prompt=prompt, max_tokens=max_tokens, sampling=sampling, **fields)
 
 
-def run(engine, *requests):
+def run(engine, *requests, constrain=None):
     """Submit the requests together, and return each one's events merged into one."""
-    merged = {Sequence(each): {} for each in requests}
+    merged = {Sequence(each, constrain(each) if each.grammar else None): {} for each in requests}
 
     def publish(events):
         for sequence, event in events:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from workers.engine.sequence import Chunk, Result
 from workers.model import sampling
+from workers.model.masks import Masks
 from workers.model.transfer import Download, upload
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -21,12 +22,15 @@ class Outcome:
         logits, device = logits.float(), logits.device
         finite = logits.amax(-1).isfinite()
 
-        # Logprobs are the model's own, from before temperature, penalties and cut-offs.
+        # Logprobs are the model's own, from before grammars, temperature, penalties and cut-offs.
         self._wanted = {
             row: count for row, (chunk, _) in enumerate(rows) if (count := _alternatives(chunk)) is not None
         }
         wanted = list(self._wanted)
         logprobs = _select(logits, wanted).log_softmax(-1).clamp_(min=LOWEST_LOGPROB) if wanted else None
+
+        self._masks = Masks(batch)
+        self._masks.apply(logits)
 
         # Each row's token: the prompt's next one where it is scored, and otherwise a sampled one.
         sampled = [row for row, (chunk, position) in enumerate(rows) if position not in chunk.scores]
@@ -53,12 +57,12 @@ class Outcome:
         for row, (chunk, position) in enumerate(self._rows):
             result, scored = results[chunk], position in chunk.scores
             # A row that checks a guess may be thrown away. If it is broken, the next step computes it again.
-            if not finite[row] and result.ids:
+            error = self._masks.error(row, tokens[row]) if finite[row] else NOT_FINITE
+            if error and result.ids:
                 broken.add(chunk)
             if chunk in broken:
                 continue
-            if not finite[row]:
-                result.error = NOT_FINITE
+            result.error = result.error or error
             if not scored:
                 result.ids.append(tokens[row])
             if row in logprobs:

@@ -57,7 +57,7 @@ def _adjust(logits: Tensor, row: Row) -> None:
         said, counts = np.unique(row.tokens[len(request.prompt) :], return_counts=True)
         penalties = counts * sampling.frequency_penalty + sampling.presence_penalty
         logits[ids(said.tolist())] -= upload(penalties, logits.device, np.float32)
-    if len(row.tokens) - len(request.prompt) < request.min_tokens:
+    if len(row.tokens) - len(request.prompt) < request.min_tokens and not request.grammar:  # or its mask does this
         logits.index_fill_(0, ids(request.stop_ids), -torch.inf)
 
 

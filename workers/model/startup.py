@@ -11,6 +11,7 @@ from workers.devices.usage import Usage
 from workers.engine.cache import PAGE_SIZE
 from workers.engine.warmup import warm_up
 from workers.model.encoders.build import build_encoder
+from workers.model.grammar import Grammars
 from workers.model.loading import Loaded, load
 from workers.model.native.linear import packed_bytes
 from workers.model.quantize import stored_bytes
@@ -61,7 +62,9 @@ def start(launch: Launch) -> Service:
         continues_prompt=not model.config.is_encoder_decoder,
         deployment=loaded.deployment.model_copy(update=measured),
     )
-    return Service(built.engine, handshake, tokenizer, tokenizer_json, Usage(launch))
+    forced_first = model.generation_config.forced_bos_token_id if model.config.is_encoder_decoder else None
+    grammars = Grammars(description, vocab_size, stop_ids, forced_first)
+    return Service(built.engine, handshake, tokenizer, tokenizer_json, Usage(launch), grammars.constrain)
 
 
 def _start_encoder(loaded: Loaded, tokenizer: Any, launch: Launch) -> Service:

@@ -10,4 +10,5 @@ DROPS_SPACE = "// The first token's leading space is no part of the text.\n"
 OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 # llguidance's own limits bound the work on one mask. Its verbose errors would quote the answer and the grammar.
-LIMITS = LLParserLimits(verbose_errors=False)
+# Each optional property of an object takes four items in a row of the parser.
+LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)

@@ -101,7 +101,8 @@ class PerSequenceRunner:
         else:
             if logits is None:
                 return [Result()]
-            if self._forced_first is not None and not first.generated:  # as in BART; mBART names a language so
+            # As in BART; mBART names a language so. Under a grammar, the mask sees to it.
+            if self._forced_first is not None and not first.generated and first.constraint is None:
                 logits.fill_(-torch.inf)[:, self._forced_first] = 0
             return Outcome(group, logits).results()
         # The caches may be half updated. Each sequence starts again alone, so that only the one at fault fails.
