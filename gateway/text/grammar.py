@@ -79,7 +79,9 @@ class _Checker:
         if len(question) > limit:
             raise ApiError(f"`{param}` is larger than the limit of {limit >> 20} MiB. Shorten it.", param)
         key = hashlib.sha256(question).digest()
-        good, text = self._recall(key) or await asyncio.wrap_future(self._lanes.submit(self._check, key, question))
+        if (verdict := self._recall(key)) is None:
+            verdict = await asyncio.wrap_future(self._lanes.submit(self._check, key, question))
+        good, text = verdict
         if not good:
             raise ApiError(f"`{param}` can't be enforced: {text}", param)
         return text
