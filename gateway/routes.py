@@ -1,16 +1,43 @@
 """Every route."""
 
 from gateway import console
-from gateway.api import admin, chat, classify, completions, embeddings, models, rerank, status
+from gateway.api import (
+    admin,
+    anthropic,
+    chat,
+    classify,
+    completions,
+    easydel,
+    embeddings,
+    models,
+    openapi,
+    rerank,
+    responses,
+    status,
+    tokenize,
+)
 from gateway.api.http import Route
 
 ROUTES = [
     Route("POST", "/v1/chat/completions", chat.chat_completions, chat.ChatRequest),
     Route("POST", "/v1/completions", completions.completions, completions.CompletionRequest),
-    Route("POST", "/v1/embeddings", embeddings.embeddings),
-    Route("POST", "/v1/rerank", rerank.rerank),
-    Route("POST", "/v2/rerank", rerank.rerank),
-    Route("POST", "/classify", classify.classify),
+    Route("POST", "/v1/responses", responses.create, responses.ResponseRequest),
+    Route("GET", "/v1/responses/{id}", responses.retrieve),
+    Route("DELETE", "/v1/responses/{id}", responses.delete),
+    Route("POST", "/v1/messages", anthropic.create, anthropic.MessagesRequest, error_body=anthropic.error_body),
+    Route(
+        "POST", "/v1/messages/count_tokens", anthropic.count, anthropic.CountRequest, error_body=anthropic.error_body
+    ),
+    Route("POST", "/chat", easydel.converse, easydel.HistoryRequest),
+    Route("POST", "/instruct", easydel.instruct, easydel.InstructRequest),
+    Route("POST", "/v1/embeddings", embeddings.embeddings, embeddings.EmbeddingRequest),
+    Route("POST", "/v1/rerank", rerank.rerank, rerank.RerankRequest),
+    Route("POST", "/v2/rerank", rerank.rerank, rerank.RerankRequest),
+    Route("POST", "/classify", classify.classify, classify.ClassifyRequest),
+    Route("POST", "/tokenize", tokenize.tokenize, tokenize.TokenizeRequest),
+    Route("POST", "/detokenize", tokenize.detokenize, tokenize.DetokenizeRequest),
+    Route("GET", "/tokenizer_info", tokenize.tokenizer_info),
+    Route("GET", "/tokenizer_info/{name:path}", tokenize.tokenizer_info),
     Route("GET", "/v1/models", models.list_models),
     Route("GET", "/v1/models/{name:path}", models.get_model),
     Route("GET", "/health", status.health, access="open"),
@@ -20,3 +47,4 @@ ROUTES = [
     *admin.ROUTES,
     *console.ROUTES,
 ]
+ROUTES.append(openapi.route(ROUTES))

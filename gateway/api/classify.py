@@ -23,7 +23,7 @@ class ClassifyRequest(EncoderOptions):
     input: list[str] = Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)
     aggregation_strategy: Literal["first", "simple"] | None = None  # as in transformers' pipeline
 
-    @field_validator("input", mode="before")
+    @field_validator("input", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _as_batch(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value

@@ -20,7 +20,7 @@ class EmbeddingRequest(EncoderOptions):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1)
 
-    @field_validator("input", mode="before")
+    @field_validator("input", mode="before", json_schema_input_type=str | list[str] | list[int] | list[list[int]])
     @classmethod
     def _as_batch(cls, value: Any) -> Any:
         def is_ids(item: Any) -> bool:

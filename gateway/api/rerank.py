@@ -24,7 +24,7 @@ class RerankRequest(EncoderOptions):
     max_chunks_per_doc: Any = None
     relevant_spans: Any = None
 
-    @field_validator("documents", mode="before")
+    @field_validator("documents", mode="before", json_schema_input_type=list[str | dict[str, Any]])
     @classmethod
     def _as_texts(cls, value: Any) -> Any:
         if not isinstance(value, list) or len(value) > MAX_INPUTS:

@@ -1,0 +1,118 @@
+"""An answer as a row of blocks, each opened, grown and closed in turn: how Responses and Messages tell it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Literal
+
+from starlette.responses import Response
+
+from gateway.api.http import Call, json_reply
+from gateway.api.replies import Json, event, relay
+from gateway.errors import ApiError
+from gateway.generation import Generation
+from gateway.text.answer import CallDelta, Delta, Token
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+@dataclass
+class Block:
+    kind: Kind
+    index: int
+    call: CallDelta  # for a call, its first piece
+    pieces: list[str] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)  # of a text, when logprobs were asked for
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockReply(ABC):
+    """A dialect says which events mark each step. A plain reply takes the same steps, and sends only `whole`."""
+
+    def __init__(self, call: Call, generation: Generation, shows_reasoning: bool = True) -> None:
+        self.call = call
+        self.generation = generation
+        self.blocks: list[Block] = []
+        self.last = Delta(0)  # at the end, it has the reason
+        self._shows_reasoning = shows_reasoning
+        self._events: list[Json] = []
+
+    @abstractmethod
+    def began(self) -> None: ...
+    @abstractmethod
+    def opened(self, block: Block) -> None: ...
+    @abstractmethod
+    def grew(self, block: Block, piece: str, tokens: list[Token]) -> None: ...
+    @abstractmethod
+    def closed(self, block: Block, cut_short: bool) -> None: ...
+    @abstractmethod
+    def ended(self) -> None: ...
+    @abstractmethod
+    def failed(self, error: ApiError) -> None: ...
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    def emit(self, kind: str, /, **fields: object) -> None:
+        self._events.append({"type": kind, **fields})
+
+    async def respond(self, stream: bool) -> Response:
+        if stream:
+            return relay(
+                self.call, self.generation, opening=self._begin, news=self._take, closing=self._end, failing=self._fail
+            )
+        async with self.generation:
+            self._take(await self.generation.collect())
+        self._end()
+        return json_reply(self.whole())
+
+    def _begin(self) -> bytes:
+        self.began()
+        return self._flush()
+
+    def _take(self, deltas: list[Delta]) -> bytes:
+        for delta in deltas:
+            self.last = delta
+            for call in delta.calls:
+                if call.name is None:  # the rest of the open call came before any text that was merged with it
+                    self._grow("call", call.arguments)
+            if self._shows_reasoning:
+                self._grow("reasoning", delta.reasoning)
+            self._grow("text", delta.text, delta.tokens)
+            for call in delta.calls:
+                if call.name is not None:
+                    self._open("call", call)
+                    self._grow("call", call.arguments)
+        return self._flush()
+
+    def _end(self) -> bytes:
+        if not self.blocks:
+            self._open("text")
+        self.closed(self.blocks[-1], cut_short=self.last.finish == "length")
+        self.ended()
+        return self._flush()
+
+    def _fail(self, error: ApiError) -> bytes:
+        self.failed(error)
+        return self._flush()
+
+    def _open(self, kind: Kind, call: CallDelta | None = None) -> None:
+        if self.blocks:
+            self.closed(self.blocks[-1], cut_short=False)
+        self.blocks.append(Block(kind, len(self.blocks), call or CallDelta(0)))
+        self.opened(self.blocks[-1])
+
+    def _grow(self, kind: Kind, piece: str, tokens: list[Token] | None = None) -> None:
+        is_open = bool(self.blocks) and self.blocks[-1].kind == kind
+        if piece or (tokens and is_open):
+            if not is_open:
+                self._open(kind)
+            block = self.blocks[-1]
+            block.pieces.append(piece)
+            block.tokens += tokens or ()
+            self.grew(block, piece, tokens or [])
+
+    def _flush(self) -> bytes:
+        events, self._events = self._events, []
+        return b"".join(b"event: %s\n%s" % (each["type"].encode(), event(each)) for each in events)

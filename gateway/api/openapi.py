@@ -1,0 +1,99 @@
+"""GET /openapi.json, made from the routes and their request types."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+
+import orjson
+from pydantic.json_schema import models_json_schema
+from starlette.responses import Response
+
+from gateway.api.http import Call, Route
+from gateway.api.replies import Json
+
+_PARAMETER = re.compile(r"\{(\w+)(?::\w+)?\}")
+_TEXT: Json = {"type": "string"}
+_IDS: Json = {"type": "array", "items": {"type": "integer"}}
+_PART = {"type": "object", "properties": {"type": {"const": "text"}, "text": _TEXT}, "required": ["type", "text"]}
+# The other forms that a validator turns into the field's own type.
+_ALSO = {
+    ("ChatRequest", "stop"): [_TEXT],
+    ("CompletionRequest", "stop"): [_TEXT],
+    ("CompletionRequest", "prompt"): [_TEXT, _IDS],
+    ("Message", "content"): [{"type": "array", "items": _PART}],
+}
+_ERROR = {
+    "type": "object",
+    "required": ["error"],
+    "properties": {
+        "error": {
+            "type": "object",
+            "required": ["message", "type"],
+            "properties": {
+                "message": _TEXT,
+                "type": _TEXT,
+                "param": {"type": ["string", "null"]},
+                "code": {"type": ["string", "null"]},
+            },
+        }
+    },
+}
+
+
+def route(routes: Sequence[Route]) -> Route:
+    @cache
+    def content() -> bytes:
+        return orjson.dumps(describe(routes))
+
+    async def openapi(call: Call) -> Response:
+        return Response(content(), media_type="application/json")
+
+    return Route("GET", "/openapi.json", openapi)
+
+
+def describe(routes: Sequence[Route]) -> Json:
+    bodies = dict.fromkeys(each.body for each in routes if each.body)
+    references, definitions = models_json_schema(
+        [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
+    )
+    schemas = definitions["$defs"]
+    for (owner, name), others in _ALSO.items():
+        fields = schemas[owner]["properties"]
+        fields[name] = {"anyOf": [fields[name], *others]}
+    paths: dict[str, Json] = {}
+    for each in routes:
+        body = references[each.body, "validation"] if each.body else None
+        paths.setdefault(_PARAMETER.sub(r"{\1}", each.path), {})[each.method.lower()] = _operation(each, body)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Baton", "version": "1", "description": "In any request, null means unset."},
+        "paths": paths,
+        "components": {
+            "schemas": schemas | {"Error": _ERROR},
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _operation(route: Route, body: Json | None) -> Json:
+    def as_json(schema: Json) -> Json:
+        return {"application/json": {"schema": schema}}
+
+    streams = route.body is not None and "stream" in route.body.model_fields
+    operation: Json = {
+        "operationId": "_".join(re.findall(r"[a-z0-9]+", f"{route.method} {route.path}".lower().replace(":path", ""))),
+        "parameters": [
+            {"name": name, "in": "path", "required": True, "schema": _TEXT} for name in _PARAMETER.findall(route.path)
+        ],
+        "security": [] if route.access == "open" else [{"key": []}],
+        "responses": {
+            "200": {"description": "The reply, or with `stream` its events" if streams else "The reply"},
+            "default": {"description": "An error", "content": as_json({"$ref": "#/components/schemas/Error"})},
+        },
+    }
+    if body:
+        operation["requestBody"] = {"required": True, "content": as_json(body)}
+        operation["responses"]["200"]["content"] = as_json({"type": "object"}) | (
+            {"text/event-stream": {}} if streams else {}
+        )
+    return operation

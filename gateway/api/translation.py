@@ -1,0 +1,103 @@
+"""What the dialects share that are translated into a chat: their request, and the names in their errors."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import orjson
+from pydantic import Field
+
+from gateway.api.chat import ChatRequest
+from gateway.api.http import Body, Call
+from gateway.api.replies import Json
+from gateway.errors import ApiError
+from workers.protocol.settings import Penalty, Probability, RepetitionPenalty, Temperature, TopK
+
+MAX_ITEMS = 16384  # messages, or parts of one
+
+
+class Translated(Body):
+    """The fields that mean in every dialect what they mean in a chat."""
+
+    model: str | None = None
+    temperature: Temperature | None = None
+    top_p: Probability | None = None
+    top_k: TopK | None = None
+    min_p: Probability | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    seed: int | None = None
+    chat_template_kwargs: dict[str, Any] = Field({})
+
+    def as_chat(self, call: Call, **fields: Any) -> ChatRequest:
+        return parse_chat(call, {name: getattr(self, name) for name in Translated.model_fields} | fields)
+
+
+def parse_chat(call: Call, fields: Json) -> ChatRequest:
+    """Checked just as if a client had sent it."""
+    return replace(call, content=dumps(fields)).parse(ChatRequest)
+
+
+def dumps(value: Any) -> bytes:
+    """For a client's values: orjson reads deeper nesting than it writes."""
+    try:
+        return orjson.dumps(value)
+    except orjson.JSONEncodeError:
+        raise ApiError("The body is nested too deeply. Keep it within 250 levels.") from None
+
+
+@contextmanager
+def own_names(names: Mapping[str, str]) -> Iterator[None]:
+    """Errors about a chat's fields come out naming the dialect's. Each key is a pattern for the start of a path."""
+
+    def rename(path: str) -> str:
+        for pattern, name in names.items():
+            if match := re.match(rf"{pattern}(?!\w)", path):
+                return match.expand(name) + path[match.end() :]
+        return path
+
+    try:
+        yield
+    except ApiError as error:
+        error.args = (re.sub(r"(?<=`)[\w.\[\]]+(?=`)", lambda match: rename(match[0]), str(error)),)
+        error.param = error.param and rename(error.param)
+        raise
+
+
+class Turns:
+    """Builds a chat's messages from a dialect's smaller pieces. Many templates insist that roles take turns."""
+
+    def __init__(self) -> None:
+        self._turns: list[Json] = []  # texts stay in pieces until the end, since joining as they come is quadratic
+
+    @property
+    def messages(self) -> list[Json]:
+        texts = ("content", "reasoning_content")
+        return [turn | {name: "\n".join(turn[name]) for name in texts if name in turn} for turn in self._turns]
+
+    def say(self, role: str, text: str) -> None:
+        self._turn(role)["content"] += [text] if text else []
+
+    def think(self, text: str) -> None:
+        self._turn("assistant").setdefault("reasoning_content", []).append(text)
+
+    def call(self, call_id: str, name: str, arguments: str) -> None:
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        self._turn("assistant").setdefault("tool_calls", []).append(call)
+
+    def answer(self, call_id: str, text: str) -> None:
+        self._turns.append({"role": "tool", "tool_call_id": call_id, "content": [text]})
+
+    def _turn(self, role: str) -> Json:
+        if not self._turns or self._turns[-1]["role"] != role:
+            self._turns.append({"role": role, "content": []})
+        return self._turns[-1]
+
+
+def require(body: Body, kind: str, *names: str) -> None:
+    """For an object whose `type` decides which fields it needs. A union would put the type in an error's path."""
+    if missing := [name for name in names if getattr(body, name) is None]:
+        raise ValueError(f"the type {kind!r} needs `{missing[0]}`")
