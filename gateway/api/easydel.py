@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from gateway.api import chat
 from gateway.api.http import Call, json_reply
-from gateway.api.translation import MAX_ITEMS, Translated, own_names
+from gateway.api.translation import MAX_ITEMS, Translated, own_names, parse_chat
 
 Pair = Annotated[list[str], Field(min_length=2, max_length=2)]  # what the user said, and what the assistant answered
 
@@ -40,7 +40,8 @@ async def _answer(call: Call, body: Question, texts: list[str], param: str) -> R
     messages = [{"role": "system", "content": body.system}] if body.system else []
     messages += [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
     with own_names({r"messages\S*": param}):
-        generation = await chat.start(call, body.as_chat(call, messages=messages, max_tokens=body.max_tokens))
+        request = await parse_chat(call, body.as_chat(messages=messages, max_tokens=body.max_tokens))
+        generation = await chat.start(call, request)
     async with generation:
         (answer,) = await generation.collect()
     return json_reply({"response": answer.text})

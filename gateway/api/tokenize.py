@@ -50,7 +50,7 @@ async def tokenize(call: Call) -> Response:
         )
     else:
         fields = {name: getattr(body, name) for name in ("model", "messages", "tools", "chat_template_kwargs")}
-        model, ids = await chat.render(call, parse_chat(call, fields))
+        model, ids = await chat.render(call, await parse_chat(call, fields))
     names = _names(model, ids) if body.return_token_strs else None
     return json_reply({"count": len(ids), "max_model_len": model.max_context, "tokens": ids, "token_strs": names})
 

@@ -32,21 +32,15 @@ class Translated(Body):
     seed: int | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
 
-    def as_chat(self, call: Call, **fields: Any) -> ChatRequest:
-        return parse_chat(call, {name: getattr(self, name) for name in Translated.model_fields} | fields)
+    def as_chat(self, **fields: Any) -> Json:
+        return {name: getattr(self, name) for name in Translated.model_fields} | fields
 
 
-def parse_chat(call: Call, fields: Json) -> ChatRequest:
+async def parse_chat(call: Call, fields: Json) -> ChatRequest:
     """Checked just as if a client had sent it."""
-    return replace(call, content=dumps(fields)).parse(ChatRequest)
-
-
-def dumps(value: Any) -> bytes:
-    """For a client's values: orjson reads deeper nesting than it writes."""
-    try:
-        return orjson.dumps(value)
-    except orjson.JSONEncodeError:
-        raise ApiError("The body is nested too deeply. Keep it within 250 levels.") from None
+    inner = replace(call, content=orjson.dumps(fields))
+    await inner.read_ahead(ChatRequest)
+    return inner.parse(ChatRequest)
 
 
 @contextmanager

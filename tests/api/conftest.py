@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.support.scripted import ScriptedWorker
@@ -8,6 +10,16 @@ from tests.support.tokenizers import SMOL
 @pytest.fixture(scope="session")
 def scripted():
     with ScriptedWorker(step_seconds=0.012) as worker, Server("gateway", "--worker", worker.url) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def quick():
+    """As `scripted`, but its steps take no time, and it has two keys. Its clients send Ann's."""
+    keys = json.dumps([{"name": name, "key": f"{name}-secret"} for name in ("ann", "bob")])
+    with ScriptedWorker() as worker, Server("gateway", "--worker", worker.url, env={"BATON_KEYS": keys}) as server:
+        server.http.headers["authorization"] = "Bearer ann-secret"
+        server.client.api_key = "ann-secret"
         yield server
 
 

@@ -2,12 +2,12 @@
 
 from typing import Any, Literal, Self
 
+import orjson
 from pydantic import Field, field_validator, model_validator
 
-from gateway.api.chat import ChatRequest
-from gateway.api.http import Body, Call
+from gateway.api.http import Body
 from gateway.api.replies import Json
-from gateway.api.translation import MAX_ITEMS, Translated, Turns, dumps, require
+from gateway.api.translation import MAX_ITEMS, Translated, Turns, require
 
 NAMES = {
     r"messages\S*": "messages",
@@ -77,7 +77,7 @@ class Turn(Body):
             elif block.type == "thinking":
                 turns.think(block.thinking or "")
             elif block.type == "tool_use":
-                turns.call(block.id or "", block.name or "", dumps(block.input).decode())
+                turns.call(block.id or "", block.name or "", orjson.dumps(block.input).decode())
             elif block.type == "tool_result":
                 text = "\n".join(each.text for each in block.content)
                 turns.answer(block.tool_use_id or "", f"Error: {text}" if block.is_error else text)
@@ -164,7 +164,7 @@ class CountRequest(Translated):
     def thinks(self) -> bool:
         return self.thinking.type != "disabled"
 
-    def translate(self, call: Call, **fields: Any) -> ChatRequest:
+    def translate(self, **fields: Any) -> Json:
         turns = Turns()
         for block in self.system:
             if block.text:
@@ -173,7 +173,6 @@ class CountRequest(Translated):
             turn.add_to(turns)
         form = self.output_config.format or self.output_format
         return self.as_chat(
-            call,
             messages=turns.messages,
             tools=[tool.for_chat() for tool in self.tools],
             tool_choice=self.tool_choice.for_chat(),

@@ -8,7 +8,7 @@ from gateway.api.http import Call, json_reply
 from gateway.api.responses.items import Item
 from gateway.api.responses.reply import Reply
 from gateway.api.responses.request import NAMES, ResponseRequest
-from gateway.api.translation import own_names
+from gateway.api.translation import MAX_ITEMS, own_names, parse_chat
 from gateway.errors import ApiError
 from gateway.store import Stored
 
@@ -19,7 +19,7 @@ async def create(call: Call) -> Response:
     body = call.parse(ResponseRequest)
     items = _conversation(call, body)
     with own_names(NAMES):
-        generation = await chat.start(call, body.translate(call, items))
+        generation = await chat.start(call, await parse_chat(call, body.translate(items)))
     return await Reply(call, generation, body, items).respond(body.stream)
 
 
@@ -53,6 +53,8 @@ def _conversation(call: Call, body: ResponseRequest) -> list[Item]:
         if item.type == "item_reference":
             item = recall(_referred(call, item.id or "", f"input[{index}].id"), "input")
         items.append(item)
+    if len(items) > MAX_ITEMS:
+        raise ApiError(f"A conversation may have at most {MAX_ITEMS} items. Begin a shorter one.", "input")
     if not items and not body.instructions:
         raise ApiError("`input` is required.", "input", code="missing_required_parameter")
     return items

@@ -48,8 +48,7 @@ class Reply(BlockReply):
             "tools": [{"type": "function", **tool.function} for tool in body.tools],
             "tool_choice": body.tool_choice.echo(),
             "parallel_tool_calls": body.parallel_tool_calls,
-            # Encoded here, since in an event a schema would lie deeper than the depth that was checked.
-            "text": orjson.Fragment(orjson.dumps({"format": {"type": form.type, **form.details}})),
+            "text": {"format": {"type": form.type, **form.details}},
             "reasoning": {"effort": body.reasoning.effort, "summary": None},
             "truncation": "disabled",
             "metadata": body.metadata,

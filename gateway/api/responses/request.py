@@ -4,8 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from gateway.api.chat import ChatRequest
-from gateway.api.http import Body, Call
+from gateway.api.http import Body
 from gateway.api.replies import Json
 from gateway.api.responses.items import Item, as_messages
 from gateway.api.translation import MAX_ITEMS, Translated, require
@@ -146,10 +145,9 @@ class ResponseRequest(Translated):
             raise ValueError("Baton does not support this; leave it out")
         return value
 
-    def translate(self, call: Call, items: list[Item]) -> ChatRequest:
+    def translate(self, items: list[Item]) -> Json:
         form = self.text.format
         return self.as_chat(
-            call,
             messages=as_messages(self.instructions, items),
             max_tokens=self.max_output_tokens,
             tools=[{"type": "function", "function": tool.function} for tool in self.tools],

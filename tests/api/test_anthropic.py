@@ -1,0 +1,90 @@
+"""/v1/messages through Anthropic's SDK, with a model that says what it is told to."""
+
+import json
+
+import anthropic
+import pytest
+
+from tests.support.events import named_events, steps
+from tests.support.tokenizers import sentencepiece_tokenizer
+
+BLOCK_STEPS = ["content_block_start", "content_block_delta", "content_block_stop"]
+
+
+def connect(server, key="ann-secret"):
+    return anthropic.Anthropic(base_url=server.url, api_key=key, max_retries=0, _strict_response_validation=True)
+
+
+@pytest.fixture(scope="module")
+def client(quick):
+    with connect(quick) as client:
+        yield client
+
+
+def ask(text, earlier=(), **options):
+    return {
+        "model": "scripted",
+        "max_tokens": 2000,
+        "messages": [*earlier, {"role": "user", "content": text}],
+    } | options
+
+
+def both_ways(client, body):
+    def gist(message):
+        blocks = [block.model_dump(exclude={"id"}, exclude_none=True) for block in message.content]
+        return blocks, message.stop_reason, message.stop_sequence, message.usage.output_tokens
+
+    plain = client.messages.create(**body)
+    with client.messages.stream(**body) as stream:
+        assert gist(stream.get_final_message()) == gist(plain)
+    return plain
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("你好 🦙\u2028\n\n", {}, ("你好 🦙\u2028\n\n", "end_turn", None)),
+        ("", {}, ("", "end_turn", None)),
+        ("one two", {"max_tokens": 3}, ("one", "max_tokens", None)),
+        ("one two three", {"stop_sequences": ["three", "o t"]}, ("one tw", "stop_sequence", "o t")),
+    ],
+)
+def test_where_an_answer_ends(client, text, options, expected):
+    message = both_ways(client, ask(f"«{text}»", **options))
+    assert (*(block.text for block in message.content), message.stop_reason, message.stop_sequence) == expected
+
+
+def test_the_order_of_events(quick):
+    events = named_events(quick, "/v1/messages", **ask("«abc»"))
+    assert steps(events) == ["message_start", *BLOCK_STEPS, "message_delta", "message_stop"]
+
+
+def test_the_prompt_is_that_of_the_chat_and_is_counted(client):
+    system = [{"type": "text", "text": "a" * 40, "cache_control": {"type": "ephemeral"}}, {"type": "text", "text": "b"}]
+    earlier = [{"role": "user", "content": "c"}, {"role": "assistant", "content": [{"type": "text", "text": "d"}]}]
+    body = ask("IDS?", [*earlier, {"role": "user", "content": "e"}], system=system)
+    turns = [("system", "a" * 40 + "\nb"), ("user", "c"), ("assistant", "d"), ("user", "e\nIDS?")]
+    chat = [{"role": role, "content": text} for role, text in turns]
+    expected = sentencepiece_tokenizer().apply_chat_template(chat, return_dict=False)
+    assert json.loads(both_ways(client, body).content[0].text) == expected
+    usage = client.messages.create(**body).usage
+    assert usage.cache_read_input_tokens > 0
+    del body["max_tokens"]
+    counted = client.messages.count_tokens(**body).input_tokens
+    assert counted == usage.input_tokens + usage.cache_read_input_tokens == len(expected)
+
+
+@pytest.mark.parametrize(
+    ("key", "body", "raised", "kind", "words"),
+    [
+        ("wrong", ask("a"), anthropic.AuthenticationError, "authentication_error", "API key"),
+        ("ann-secret", ask("a", model="other"), anthropic.NotFoundError, "not_found_error", "scripted"),
+        ("ann-secret", ask("b" * 5000), anthropic.BadRequestError, "invalid_request_error", "prompt is too long"),
+        ("ann-secret", ask("«ab» FAIL!"), anthropic.InternalServerError, "api_error", "ran out"),
+        ("ann-secret", ask("«ab» FAIL!", stream=True), anthropic.APIStatusError, "api_error", "ran out"),
+    ],
+)
+def test_errors_have_anthropics_form(quick, key, body, raised, kind, words):
+    with connect(quick, key) as client, pytest.raises(raised, match=words) as caught:
+        list(client.messages.create(**body))
+    assert (caught.value.body["type"], caught.value.body["error"]["type"]) == ("error", kind)
