@@ -6,14 +6,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.api.chat import ChatRequest
-from gateway.api.completions import CompletionRequest
+from gateway.routes import ROUTES
 from tests.support.schemas import conforming
 from tests.support.scripted import CONTEXT, COUNTING
 from tests.support.tokenizers import sentencepiece_tokenizer
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-GOOD = {CHAT: {"messages": [{"role": "user", "content": "«ok»"}]}, COMPLETIONS: {"prompt": "«ok»"}}
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+OK = [{"role": "user", "content": "«ok»"}]
+GOOD = {
+    CHAT: {"messages": OK},
+    COMPLETIONS: {"prompt": "«ok»"},
+    RESPONSES: {"input": "«ok»"},
+    MESSAGES: {"messages": OK, "max_tokens": 9},
+    "/chat": {"prompt": "«ok»"},
+    "/instruct": {"instruction": "«ok»"},
+    "/tokenize": {"prompt": "ok"},
+    "/detokenize": {"tokens": [5]},
+}
 VOCABULARY = len(sentencepiece_tokenizer())
 
 
@@ -53,7 +63,7 @@ SHARED = [
     ({"logit_bias": {"cat": 1}}, "logit_bias"),
     ({"logit_bias": {"5": 101}}, "logit_bias.5"),
     ({"stream_options": {"include_usage": "yes"}}, "stream_options.include_usage"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
+    ({"response_format": {"type": "yaml"}}, "response_format.type"),
 ]
 CHAT_ONLY = [
     ({"messages": None}, "messages"),
@@ -69,7 +79,6 @@ CHAT_ONLY = [
     ({"max_completion_tokens": 0}, "max_completion_tokens"),
     ({"top_logprobs": 2}, "top_logprobs"),
     ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
-    ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
     ({"tools": [], "tool_choice": "required"}, "tool_choice"),
     ({"audio": {"voice": "a"}}, "audio"),
     ({"modalities": ["text", "audio"]}, "modalities"),
@@ -83,14 +92,60 @@ COMPLETIONS_ONLY = [
     ({"best_of": 3}, "best_of"),
     ({"logprobs": True}, "logprobs"),
 ]
+UNENFORCEABLE = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+RESPONSES_ONLY = [
+    *(({"input": value}, "input") for value in (None, [], 5, "b" * CONTEXT)),
+    ({"input": [{"role": "user"}]}, "input[0]"),
+    ({"input": [{"type": "web_search_call"}]}, "input[0].type"),
+    ({"input": [{"type": "function_call_output", "output": "a"}]}, "input[0]"),
+    ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
+    ({"input": [{"type": "item_reference", "id": "msg_0_0"}]}, "input[0].id"),
+    ({"previous_response_id": "resp_0"}, "previous_response_id"),
+    ({"max_output_tokens": 0}, "max_output_tokens"),
+    ({"seed": 2**70}, "seed"),
+    ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+    (
+        {"tools": [{"type": "function", "name": "f", "parameters": UNENFORCEABLE, "strict": True}]},
+        "tools[0].parameters",
+    ),
+    *(({"tool_choice": value}, "tool_choice") for value in ("required", "function", {"type": "function"})),
+    ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+    ({"text": {"format": {"type": "json_schema", "schema": UNENFORCEABLE}}}, "text.format.schema"),
+    ({"truncation": "auto"}, "truncation"),
+]
+MESSAGES_ONLY = [
+    ({"max_tokens": None}, "max_tokens"),
+    ({"messages": [*OK, {"role": "assistant", "content": "{"}]}, "messages"),
+    (message(content=[{"type": "image"}]), "messages[0].content[0].type"),
+    (message(content=[{"type": "tool_result"}]), "messages[0].content[0]"),
+    (message(content=[{"type": "tool_use", "id": "a", "name": "f", "input": {}}]), "messages[0]"),
+    ({"system": [{"type": "document"}]}, "system[0].type"),
+    ({"stop_sequences": ["a"] * 65}, "stop_sequences"),
+    ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
+    ({"tools": [{"name": "f", "input_schema": UNENFORCEABLE, "strict": True}]}, "tools[0].input_schema"),
+    ({"tool_choice": {"type": "any"}}, "tool_choice"),
+    ({"output_config": {"format": {"type": "json_schema", "schema": UNENFORCEABLE}}}, "output_config.format.schema"),
+]
+BAD = {
+    CHAT: SHARED + CHAT_ONLY,
+    COMPLETIONS: SHARED + COMPLETIONS_ONLY,
+    RESPONSES: RESPONSES_ONLY,
+    MESSAGES: MESSAGES_ONLY,
+    "/chat": [({"history": [["a"]]}, "history[0]"), ({"prompt": "b" * CONTEXT}, "prompt")],
+    "/instruct": [({"instruction": None}, "instruction"), ({"instruction": "b" * CONTEXT}, "instruction")],
+    "/tokenize": [({"prompt": None}, "prompt"), ({"messages": OK}, "prompt"), ({"prompt": "b" * 400_000}, "prompt")],
+    "/detokenize": [({"tokens": [-1]}, "tokens"), ({"tokens": [VOCABULARY]}, "tokens")],
+}
 
 
-@pytest.mark.parametrize(
-    ("path", "fields", "param"),
-    [(CHAT, *case) for case in SHARED + CHAT_ONLY] + [(COMPLETIONS, *case) for case in SHARED + COMPLETIONS_ONLY],
-)
-def test_a_bad_field_is_named(scripted, path, fields, param):
-    assert refusal(scripted, scripted.http.post(path, json=GOOD[path] | fields | {"stream": True}))["param"] == param
+@pytest.mark.parametrize(("path", "fields", "param"), [(path, *case) for path in BAD for case in BAD[path]])
+def test_a_bad_field_is_named(quick, path, fields, param):
+    assert refusal(quick, quick.http.post(path, json=GOOD[path] | fields | {"stream": True}))["param"] == param
+
+
+def test_an_errors_advice_names_the_dialects_own_field(quick):
+    error = refusal(quick, quick.http.post(RESPONSES, json={"input": "a", "max_output_tokens": CONTEXT}))
+    assert error["code"] == "context_length_exceeded" and "lower `max_output_tokens`" in error["message"]
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"null", b"\xff\xfe", b'{"temperature": NaN}', b"[" * 100_000])
@@ -142,10 +197,11 @@ anything = st.recursive(
 )
 
 
-@pytest.mark.parametrize(("path", "kind"), [(CHAT, ChatRequest), (COMPLETIONS, CompletionRequest)])
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES, MESSAGES, "/tokenize"])
 @settings(max_examples=200)
 @given(data=st.data())
-def test_no_value_in_any_field_is_a_server_error(scripted, path, kind, data):
+def test_no_value_in_any_field_is_a_server_error(quick, path, data):
+    (kind,) = [route.body for route in ROUTES if route.path == path]
     name = data.draw(st.sampled_from([name for name in kind.model_fields if name != "ignore_eos"]))
     body = GOOD[path] | {"max_tokens": 2, name: data.draw(anything)}
-    assert scripted.http.post(path, content=json.dumps(body)).status_code in (200, 400, 404)
+    assert quick.http.post(path, content=json.dumps(body)).status_code in (200, 400, 404)

@@ -1,11 +1,14 @@
-"""SmolLM2 through the official SDK, against transformers' own answers in float32."""
+"""SmolLM2 through the official SDKs, against transformers' own answers in float32."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
+import anthropic
 import openai
 import pytest
 import torch
+from pydantic import BaseModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.models import greedy
@@ -13,6 +16,7 @@ from tests.support.schemas import conforming
 from tests.support.tokenizers import SMOL
 
 CONTEXT = 384
+QUESTION = "What is the capital of France? Answer in one sentence."
 STORY = "The keeper of the lighthouse counted the ships every night and wrote their names in a book. "
 
 
@@ -58,7 +62,7 @@ def check(smol, model, tokenizer):
 
 
 def test_greedy_alone_to_its_natural_end(check):
-    (reply,) = check(["What is the capital of France? Answer in one sentence."], 60)
+    (reply,) = check([QUESTION], 60)
     assert reply.choices[0].finish_reason == "stop"
 
 
@@ -159,6 +163,66 @@ def test_the_sdk_raises_its_own_error_classes(smol):
     with pytest.raises(openai.NotFoundError, match=SMOL):
         smol.client.models.retrieve("gpt-4")
     assert [each.id for each in smol.client.models.list()] == [smol.client.models.retrieve(SMOL).id] == [SMOL]
+
+
+class Place(BaseModel):
+    city: Literal["Paris", "Rome"]
+    is_capital: bool
+
+
+class Trip(BaseModel):
+    to: Place
+    back: Place | None
+
+
+@pytest.fixture(scope="module")
+def answer(check):
+    """generate()'s answer to the question, and so every dialect's."""
+    return said(check([QUESTION], 30)[0])
+
+
+def test_the_sdks_helpers_for_chats(smol, answer):
+    ask = {"model": SMOL, "messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": 80}
+    with smol.client.chat.completions.stream(**ask) as stream:
+        assert said(stream.get_final_completion()) == answer
+    assert isinstance(smol.client.chat.completions.parse(**ask, response_format=Trip).choices[0].message.parsed, Trip)
+
+
+def test_responses_through_the_sdk(smol, answer):
+    responses, ask = smol.client.responses, {"model": SMOL, "temperature": 0, "max_output_tokens": 80}
+    first = responses.create(**ask, input=QUESTION)
+    assert first.output_text == responses.retrieve(first.id).output_text == answer
+    with responses.stream(**ask, input=QUESTION) as stream:
+        assert "".join(event.delta for event in stream if event.type == "response.output_text.delta") == answer
+        assert stream.get_final_response().output_text == answer
+    follow = responses.parse(**ask, input="Again, as JSON.", previous_response_id=first.id, text_format=Place)
+    assert follow.output_parsed.city == "Paris"
+    assert follow.usage.input_tokens > first.usage.total_tokens and follow.usage.input_tokens_details.cached_tokens
+    tools = {"tools": [openai.pydantic_function_tool(Place)], "tool_choice": {"type": "function", "name": "Place"}}
+    with responses.stream(**ask, input=QUESTION, **tools, parallel_tool_calls=False) as stream:
+        assert isinstance(stream.get_final_response().output[-1].parsed_arguments, Place)
+
+
+def test_messages_through_anthropics_sdk(smol, answer):
+    ask = {"model": SMOL, "max_tokens": 80, "extra_body": {"temperature": 0}}
+    question = [{"role": "user", "content": QUESTION}]
+    with anthropic.Anthropic(base_url=smol.url, api_key="none", max_retries=0) as client:
+        assert client.messages.create(**ask, messages=question).content[0].text == answer
+        assert isinstance(client.messages.parse(**ask, messages=question, output_format=Place).parsed_output, Place)
+        ask["tools"] = [{"name": "look_up", "input_schema": Place.model_json_schema()}]
+        forced = {"type": "any", "disable_parallel_tool_use": True}
+        with client.messages.stream(**ask, messages=question, tool_choice=forced) as stream:
+            reply = stream.get_final_message()
+        (call,) = reply.content
+        assert reply.stop_reason == "tool_use" and Place.model_validate(call.input)
+        result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call.id, "content": "Paris"}]}
+        history = [*question, reply.to_param(), result]
+        assert "Paris" in client.messages.create(**ask, messages=history, tool_choice={"type": "none"}).content[0].text
+
+
+def test_easydels_routes(smol, answer):
+    assert smol.post("/instruct", instruction=QUESTION, temperature=0) == {"response": answer}
+    assert smol.post("/chat", prompt=QUESTION, history=[], temperature=0) == {"response": answer}
 
 
 def test_the_gateway_has_not_loaded_torch(smol):
