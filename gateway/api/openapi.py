@@ -1,10 +1,10 @@
 """GET /openapi.json, made from the routes and their request types."""
 
+import json
 import re
 from collections.abc import Sequence
 from functools import cache
 
-import orjson
 from pydantic.json_schema import models_json_schema
 from starlette.responses import Response
 
@@ -43,7 +43,7 @@ _ERROR = {
 def route(routes: Sequence[Route]) -> Route:
     @cache
     def content() -> bytes:
-        return orjson.dumps(describe(routes))
+        return json.dumps(describe(routes)).encode()  # orjson refuses the bound of `seed`
 
     async def openapi(call: Call) -> Response:
         return Response(content(), media_type="application/json")
