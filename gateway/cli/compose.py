@@ -1,5 +1,0 @@
-"""`baton compose`"""
-
-import click
-
-COMMANDS: list[click.Command] = []
