@@ -1,5 +1,56 @@
-"""The web console."""
+"""The web console: static files that call the same API as any client. Every URL in them is relative."""
 
-from gateway.api.http import Route
+from functools import cache
+from pathlib import Path
 
-ROUTES: list[Route] = []
+from starlette.responses import RedirectResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from gateway.api.http import Call, Route
+from gateway.errors import ApiError
+
+# Not from `mimetypes`, which on Windows may call a script plain text.
+TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"  # the browser refuses innerHTML and its like
+)
+HEADERS = {
+    "content-security-policy": POLICY,
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache",
+}
+
+
+@cache
+def _files() -> dict[str, bytes]:
+    folder = Path(__file__).with_name("static")
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix in TYPES}
+
+
+async def static(call: Call) -> Response:
+    name = call.path_params.get("name", "index.html")
+    if name not in _files():
+        raise ApiError("The console has no such file. Its page is at /.", status=404)
+    return Response(_files()[name], headers=HEADERS, media_type=TYPES[Path(name).suffix])
+
+
+class _Home(Response):
+    """A relative redirect, which holds behind a path prefix. Gradio's address often ends in a slash."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        slashes = len(scope["raw_path"]) - len(scope["raw_path"].rstrip(b"/"))
+        await RedirectResponse("../" * slashes or "./")(scope, receive, send)
+
+
+async def gradio_chat(call: Call) -> Response:
+    return _Home()
+
+
+ROUTES = [
+    Route("GET", "/", static, access="open"),
+    Route("GET", "/console/{name}", static, access="open"),
+    Route("GET", "/gradio_chat", gradio_chat, access="open"),
+]

@@ -1,0 +1,65 @@
+// Calls to the gateway. Paths are relative to the page, so the console works behind a proxy's prefix.
+
+import { stored } from "./dom.js";
+
+const CHAT = "v1/chat/completions";
+const savedKey = stored("sessionStorage", "key");
+let key = savedKey.get();
+
+export const hasKey = () => Boolean(key);
+export const url = (path) => new URL(path, location.origin + location.pathname).href;
+
+export function setKey(value) {
+  key = value;
+  savedKey.set(value);
+}
+
+export class ApiError extends Error {
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
+
+async function call(path, options) {
+  const headers = { ...options.headers, ...(key && { authorization: `Bearer ${key}` }) };
+  const response = await fetch(url(path), { ...options, headers, cache: "no-store" }).catch(() => {
+    throw new ApiError("The server can't be reached. Check that it is running.");
+  });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null); // a proxy's error page is not JSON
+  throw new ApiError(body?.error?.message ?? `The server answered with status ${response.status}.`, response.status);
+}
+
+export async function getStatus() {
+  return (await call("status", { signal: AbortSignal.timeout(10_000) })).json();
+}
+
+/** The chunks of a streamed answer. It throws unless the stream reaches its proper end. */
+export async function* chat(request, signal) {
+  const body = JSON.stringify({ ...request, stream_options: { include_usage: true, continuous_usage_stats: true } });
+  const response = await call(CHAT, { method: "POST", headers: { "content-type": "application/json" }, body, signal });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (;;) {
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done) throw new ApiError("The connection was lost before the answer ended.");
+    const lines = (rest + value).split("\n");
+    rest = lines.pop();
+    for (const line of lines.filter((each) => each.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
+      const chunk = JSON.parse(line.slice("data: ".length));
+      if (chunk.error) throw new ApiError(chunk.error.message);
+      yield chunk;
+    }
+  }
+}
+
+/** The request as a command for a POSIX shell. The key is left to a variable. */
+export function asCurl(request) {
+  const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+  // JSON leaves these control characters bare, and a terminal would act on them when they are pasted.
+  const json = JSON.stringify(request).replace(/[\x7f-\x9f]/g, (each) => `\\u00${each.charCodeAt(0).toString(16)}`);
+  const headers = ["-H 'Content-Type: application/json'", ...(key ? ['-H "Authorization: Bearer $BATON_API_KEY"'] : [])];
+  return [`curl -N ${quote(url(CHAT))}`, ...headers, `-d ${quote(json)}`].join(" \\\n  ");
+}
