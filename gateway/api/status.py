@@ -1,10 +1,15 @@
 """The routes that describe the server: health, readiness, status and metrics."""
 
+import time
+from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.registry import Collector
 from starlette.responses import Response
 
+from gateway.api.access import permitted_names
 from gateway.api.http import Call, json_reply
 from gateway.errors import ApiError
 from gateway.fleet.worker import Worker
@@ -22,9 +27,31 @@ async def ready(call: Call) -> Response:
 
 
 async def status(call: Call) -> Response:
-    await call.services.monitor.refresh()
-    fleet = call.services.fleet
-    return json_reply({"ready": fleet.ready, "workers": [_worker(worker) for worker in fleet.workers]})
+    """A key that is limited to some models sees only their workers, failovers and totals."""
+    services, key = call.services, call.caller.key
+    await services.monitor.refresh()
+    fleet, series = services.fleet, services.metrics
+    names = None if key.models is None else permitted_names(fleet, key)
+    workers = [worker for worker in fleet.workers if names is None or any(name in names for name in worker.names)]
+    if names is not None:
+        names = [worker.names[0] for worker in workers]  # what series and failovers go by
+    loading = not fleet.workers or any(worker.state == "loading" for worker in fleet.workers)
+    body = {
+        "ready": fleet.ready,
+        "time": time.time(),
+        "workers": [_worker(worker) for worker in workers],
+        "failovers": [each._asdict() for each in services.handovers if names is None or each.model in names],
+        "latency": {
+            "first_token": _latency(series.first_token, names),
+            "between_tokens": _latency(series.between_tokens, names),
+        },
+        # The rest is for clients of EasyDeL's PyTorch server, and has its types.
+        "status": "Ready" if fleet.ready else "Loading" if loading else "Unavailable",
+        "server_config": services.settings.public(),
+        "number_of_served_request_until_last_up_time": str(int(_total(series.finished, "_total", names))),
+        **gpu_summary(workers),
+    }
+    return json_reply(body)
 
 
 async def metrics(call: Call) -> Response:
@@ -43,9 +70,36 @@ def _worker(worker: Worker) -> dict[str, Any]:
         "devices": worker.label,
         "device_map": None,
         "dtype": None,
-        **worker.stats.model_dump(include={"running", "waiting", "kv_usage"}),
+        "device_use": [] if worker.state == "down" else [use.model_dump() for use in worker.devices],
+        **worker.stats.model_dump(include={"running", "waiting", "kv_usage", "prompt_tokens", "generation_tokens"}),
     }
     if worker.handshake is not None:
         entry |= worker.handshake.model_dump(include={"task", "fingerprint", "max_context"})
         entry |= worker.handshake.deployment.model_dump()
     return entry
+
+
+def _latency(histogram: Collector, models: Collection[str] | None) -> dict[str, float]:
+    return {"count": _total(histogram, "_count", models), "seconds": _total(histogram, "_sum", models)}
+
+
+def _total(series: Collector, suffix: str, models: Collection[str] | None) -> float:
+    samples = [sample for family in series.collect() for sample in family.samples if sample.name.endswith(suffix)]
+    return sum(sample.value for sample in samples if models is None or sample.labels["model_name"] in models)
+
+
+def gpu_summary(workers: list[Worker]) -> dict[str, Any]:
+    """EasyDeL's view: how many GPUs there are, the GiB that each has, and how much of it models may use."""
+    budgets: Counter[tuple[str, str]] = Counter()
+    sizes: dict[tuple[str, str], int] = {}
+    for worker in workers:
+        machine = "" if worker.label else worker.id  # workers that something else runs may each have a cuda:0
+        sizes |= {(machine, use.device): use.total_bytes for use in worker.devices if use.total_bytes}
+        for share in worker.handshake.deployment.placement if worker.handshake else ():
+            if share.device not in ("cpu", "disk"):
+                budgets[machine, share.device] += share.budget_bytes or 0
+    return {
+        "devices": str(len(budgets)),
+        "device_sharding": [round(sizes.get(gpu, budget) / 2**30, 2) for gpu, budget in budgets.items()],
+        "max_memory": {str(index): f"{budget // 2**30}GiB" for index, budget in enumerate(budgets.values())},
+    }

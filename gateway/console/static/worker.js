@@ -46,7 +46,8 @@ function devices(worker, live) {
     const { used_bytes: used, total_bytes: total, utilization } = uses.find((each) => each.device === name) ?? {};
     const memory = used && (total ? `${size(used)} of ${size(total)}` : size(used));
     const value = [utilization != null && `${percent(utilization)} busy`, memory].filter(Boolean).join(" · ");
-    const layers = share && `${share.modules} · ${size(share.weight_bytes)} of weights`;
+    const modules = share?.modules === "all" ? "All layers" : share?.modules;
+    const layers = share && `${modules} · ${size(share.weight_bytes)} of weights`;
     return meter(name, value, used && total ? used / total : null, layers);
   });
 }
