@@ -21,8 +21,8 @@ export class ApiError extends Error {
   }
 }
 
-async function call(path, options) {
-  const headers = { ...options.headers, ...(key && { authorization: `Bearer ${key}` }) };
+async function call(path, options, bearer = key) {
+  const headers = { ...options.headers, ...(bearer && { authorization: `Bearer ${bearer}` }) };
   const response = await fetch(url(path), { ...options, headers, cache: "no-store" }).catch(() => {
     throw new ApiError("The server can't be reached. Check that it is running.");
   });
@@ -31,8 +31,8 @@ async function call(path, options) {
   throw new ApiError(body?.error?.message ?? `The server answered with status ${response.status}.`, response.status);
 }
 
-export async function getStatus() {
-  return (await call("status", { signal: AbortSignal.timeout(10_000) })).json();
+export async function getStatus(bearer = key) {
+  return (await call("status", { signal: AbortSignal.timeout(10_000) }, bearer)).json();
 }
 
 /** The chunks of a streamed answer. It throws unless the stream reaches its proper end. */

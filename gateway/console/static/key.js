@@ -15,12 +15,12 @@ export function askForKey() {
 
 form.onsubmit = async (event) => {
   event.preventDefault();
-  setKey(form.elements.key.value.trim());
+  const key = form.elements.key.value.trim();
   try {
-    await getStatus();
+    await getStatus(key);
+    setKey(key);
     dialog.close();
   } catch (error) {
-    setKey(null);
     $("#key-error").textContent = error.status === 401 ? "The server refused that key." : error.message;
     form.elements.key.select();
   }

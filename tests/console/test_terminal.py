@@ -1,0 +1,113 @@
+"""`baton chat` and `baton status`. Every call names its server, so that none goes to the default address."""
+
+import json
+import os
+import pty
+import select
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from gateway.cli.main import main
+from tests.support.console import KEY, proxy
+from tests.support.servers import environment, eventually
+
+
+@pytest.fixture
+def run(keyed):
+    def invoke(*args, input=None, **env):
+        env = {"BATON_URL": keyed.url, "BATON_API_KEY": KEY} | env
+        return CliRunner().invoke(main, args, input, env, catch_exceptions=False, color=True)
+
+    return invoke
+
+
+def test_a_prompt_and_piped_input_give_one_plain_answer(run):
+    for args, piped, answer in [
+        (["«a", "b»"], None, "a b"),
+        ([], "«one\ntwo 🦀»\n", "one\ntwo 🦀"),
+        (["«question"], "\ufefffile»", "question\n\nfile"),
+        (["--system", "«from the system»", "hi"], None, "from the system"),
+    ]:
+        result = run("chat", *args, input=piped)
+        assert (result.exit_code, result.stdout, result.stderr) == (0, f"{answer}\n", "")
+    got = json.loads(run("chat", "SAMPLING?", "--temperature", "0", "--top-k", "3", "--top-p", "0.5").stdout)
+    assert (got["temperature"], got["top_k"], got["top_p"]) == (0, 3, 0.5)
+    assert "token limit" in run("chat", "count", "--max-tokens", "3").stderr
+
+
+def test_a_model_cannot_send_the_terminal_commands(run):
+    result = run("chat", "«a\x1b]0;title\x07\x1b[2J\x9b1m\x08\u202e\r\n\tb»")
+    assert result.stdout == "a\\x1b]0;title\\x07\\x1b[2J\\x9b1m\\x08\\u202e\n\tb\n"
+
+
+def test_each_failure_names_its_fix(run, keyed):
+    with socket.socket() as unused, proxy(keyed.url, "/elsewhere") as (other, _):
+        unused.bind(("127.0.0.1", 0))  # ours, and not listening
+        for args, options, words in [
+            (["status", "--url", f"127.0.0.1:{unused.getsockname()[1]}"], {}, "Start one with `baton serve`"),
+            (["chat", "hi", "--url", f"127.0.0.1:{unused.getsockname()[1]}"], {}, "No server answers at"),
+            (["status", "--url", other], {}, "Check that --url is a Baton gateway"),
+            (["status", "--url", "http://"], {}, "is not a server's URL"),
+            (["status", "--url", "127.0.0.1:port"], {}, "is not a server's URL"),
+            (["status"], {"BATON_API_KEY": None}, "needs an API key. Set BATON_API_KEY"),
+            (["chat", "hi", "--api-key", "wrong"], {}, "refused the API key"),
+            (["chat", "hi", "--model", "absent"], {}, "Choose from: scripted"),
+            (["chat", "«half» FAIL!"], {}, "The script ran out."),
+            (["chat", "hi", "--top-p", "nan"], {}, "Give it a number"),
+            (["chat"], {"input": b"\xff"}, "not UTF-8"),
+            (["chat"], {}, "nothing to send"),
+        ]:
+            result = run(*args, **options)
+            assert result.exit_code and words in result.stderr, (args, result.stderr)
+
+
+def test_status_as_a_table_and_as_json(run, keyed):
+    workers = keyed.workers
+    with proxy(keyed.url, "/llm") as (url, _):
+        table = run("status", "--url", f"{url}/llm/v1/")
+    assert table.exit_code == 0 and f"{url}/llm is ready" in table.stdout
+    for worker in workers:
+        row = next(line for line in table.stdout.splitlines() if line.startswith(worker["id"]))
+        assert worker["state"] in row and "scripted" in row and "float32" in row
+    shown = json.loads(run("status", "--json").stdout)["workers"]
+    assert [worker["id"] for worker in shown] == [worker["id"] for worker in workers]
+
+
+def test_at_a_terminal_ctrl_c_stops_the_answer_and_the_chat_goes_on(keyed):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "gateway", "chat", "--url", keyed.url]
+    env = environment({"BATON_API_KEY": KEY, "TERM": "dumb"})
+    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=env)
+
+    def until(words, typed=""):
+        os.write(ours, typed.encode())
+        screen = b""
+        while words.encode() not in screen:
+            assert select.select([ours], [], [], 120)[0], screen
+            screen += os.read(ours, 65536)
+        return screen.decode(errors="replace")
+
+    try:
+        until("\n> ")
+        until("10 11 12", "count\n")
+        process.send_signal(signal.SIGINT)
+        assert "Stopped" in until("\n> ")
+        eventually(lambda: not any(worker["running"] for worker in keyed.workers))
+        assert "Error: The script ran out." in until("\n> ", "«half» FAIL!\n")
+        until("\n> ", "/new\n")
+        # The model repeats what lies between the marks, which shows the history.
+        assert "first\r\n" in until("\n> ", "«first»\n")
+        assert "first»assistant: first" in until("\n> ", "second»\n")
+        assert "user: second" in until("\n> ", "/retry\n")
+        os.write(ours, b"\x04")
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
+        process.wait()
+        os.close(ours)
+        os.close(theirs)
