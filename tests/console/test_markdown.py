@@ -9,7 +9,7 @@ RENDER = """async (texts) => {
     return texts.map((text) => {
         const box = document.createElement("div");
         box.append(...markdown(text));
-        for (const bar of box.querySelectorAll(".code > div")) bar.remove();
+        for (const bar of box.querySelectorAll(".code > div")) bar.replaceWith(bar.firstChild.textContent);
         return box.innerHTML.replace(/ (class|title|target|rel)="[^"]*"/g, "");
     });
 }"""
@@ -29,8 +29,8 @@ CASES = {
     "- a\n  ```\n  if x:\n\n      y\n  ```": (
         "<ul><li><p>a</p><div><pre><code>if x:\n\n    y</code></pre></div></li></ul>"
     ),
-    "````md\n```\n# a\n````\nb": "<div><pre><code>```\n# a</code></pre></div><p>b</p>",
-    "```python\n**cut off": "<div><pre><code>**cut off</code></pre></div>",
+    "````md\n```\n# a\n````\nb": "<div>md<pre><code>```\n# a</code></pre></div><p>b</p>",
+    "```python\n**cut off": "<div>python<pre><code>**cut off</code></pre></div>",
     "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
     "| a | b |\n|---|--:|\n| `c` | d\\|e |": (
         "<table><thead><tr><th>a</th><th>b</th></tr></thead>"
@@ -61,7 +61,7 @@ def test_no_mix_of_marks_loses_a_word(render):
     marks = ["*", "**", "_", "`", "~~", "\n", "\n\n", "\n- ", "\n1. ", "\n> ", "\n# ", "\n  ", "|", "\n|-|\n", "[", " "]
     marks += ["\n```\n", "\\", "<", "\u2028", "\r", "\t"]
     rng = random.Random(0)
-    texts = ["".join(rng.choices([*marks, *"ЖЖЖЖЖЖ"], k=30)).replace("``", "` `", rng.randrange(9)) for _ in range(800)]
+    texts = ["".join(rng.choices([*marks, *"ЖЖЖЖЖЖ"], k=30)) for _ in range(800)]
     assert [html.count("Ж") for html in render(texts)] == [text.count("Ж") for text in texts]
 
 

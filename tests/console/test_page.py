@@ -188,7 +188,7 @@ def test_html_from_a_model_stays_text(tab, keyed):
 
 def test_the_copied_curl_command_runs_and_holds_no_key(tab, keyed, tmp_path):
     program("curl")
-    text = "it's \"$HOME\" `echo a` $(echo b) \\n ! %s\x9b\nü"
+    text = 'it\'s "$HOME" `echo a` $(echo b) \\n ! %s\x9b\nü'
     page = tab(keyed.url)
     send(page, f"«{text}»")
     answer(page)

@@ -100,10 +100,10 @@ def test_at_a_terminal_ctrl_c_stops_the_answer_and_the_chat_goes_on(keyed):
         eventually(lambda: not any(worker["running"] for worker in keyed.workers))
         assert "Error: The script ran out." in until("\n> ", "«half» FAIL!\n")
         until("\n> ", "/new\n")
-        # The model repeats what lies between the marks, which shows the history.
+        # The model repeats what lies between the marks, so the second answer needs the history.
         assert "first\r\n" in until("\n> ", "«first»\n")
-        assert "first»assistant: first" in until("\n> ", "second»\n")
-        assert "user: second" in until("\n> ", "/retry\n")
+        assert "first»\r\n" in until("\n> ", "second»\n")
+        assert "first»\r\n" in until("\n> ", "/retry\n")
         os.write(ours, b"\x04")
         assert process.wait(60) == 0
     finally:

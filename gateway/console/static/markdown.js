@@ -3,8 +3,8 @@
 import { copyButton, h } from "./dom.js";
 import { inline } from "./inline.js";
 
-const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,}) *(\S*)/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
+const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,}) *(.*)/s;
+const HEADING = /^ {0,3}(#{1,6}) +(.*)/s;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
