@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_
 from workers.protocol.connection import CLIENT_TIMEOUT
 from workers.protocol.settings import Settings, Size
 
-SECRETS = ("api_key", "admin_key", "key")  # the fields whose values are never shown
+SECRETS = ("api_key", "admin_key", "key", "key_env")  # the fields whose values are never shown
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d+)?")
 _HOST = re.compile(r"\*|[a-z0-9_.-]+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:]*")
@@ -20,7 +20,7 @@ Name = Annotated[str, Field(min_length=1, max_length=128)]
 class KeySettings(Settings):
     """One `[[keys]]` table."""
 
-    model_config = ConfigDict(hide_input_in_errors=True, strict=True)
+    model_config = ConfigDict(hide_input_in_errors=True)
 
     name: Name
     key: str | None = Field(default=None, min_length=1, repr=False)

@@ -1,0 +1,57 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.scripted import ScriptedWorker
+from tests.support.servers import Process, Server, eventually
+
+KEYS = """
+api_key = "sk-default"
+admin_key = "sk-admin"
+log_format = "json"
+allowed_origins = ["https://App.example.com:443/"]
+keys = [
+    { name = "ann", key = "sk-ann" },
+    { name = "bob", key_env = "BOB_KEY", weight = 2 },
+    { name = "red", key = "sk-red", cache_group = "team" },
+    { name = "blue", key = "sk-blue", cache_group = "team" },
+    { name = "narrow", key = "sk-narrow", models = ["gpt-4o"] },
+    { name = "stale", key = "sk-stale", models = ["retired"] },
+    { name = "few", key = "sk-few", requests_per_minute = 20 },
+    { name = "flood", key = "sk-flood", tokens_per_minute = 5000 },
+    { name = "brief", key = "sk-brief", tokens_per_minute = 1500 },
+]
+"""
+
+
+class JsonServer(Server):
+    def wait_for(self, pattern):
+        return super().wait_for(pattern.replace(r"(\S+)\n", r'([^\s"]+)"'))
+
+
+@pytest.fixture(scope="session")
+def servers(tmp_path_factory):
+    """They start side by side. `scripted` takes 10 ms a token, and `fast` no time."""
+    config = tmp_path_factory.mktemp("keys") / "baton.toml"
+    config.write_text(KEYS)
+    with ExitStack() as stack:
+        slow = stack.enter_context(ScriptedWorker(step_seconds=0.01))
+        fast = stack.enter_context(Process("tests.security.named_worker", "fast", "gpt-4o"))
+        fast_url = fast.wait_for(r"(http://\S+)\n")[1]
+        both = ("--worker", slow.url, "--worker", fast_url)
+        keyed = JsonServer("gateway", *both, "--config", config, env={"BOB_KEY": "sk-bob\n"}, wait=False)
+        keyless = Server("gateway", "--worker", fast_url, "--client-timeout", 2, "--allowed-hosts", "llm.test")
+        stack.enter_context(keyed), stack.enter_context(keyless)
+        eventually(lambda: keyed.http.get("/v1/models/scripted", headers={"x-api-key": "sk-ann"}).is_success)
+        eventually(lambda: keyed.http.get("/ready").is_success and "fast is on" in keyed.log)
+        yield keyed, keyless
+
+
+@pytest.fixture
+def keyed(servers):
+    return servers[0]
+
+
+@pytest.fixture
+def keyless(servers):
+    return servers[1]
