@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 import orjson
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
+from pydantic_core import CoreSchema
 from starlette.responses import Response
 
 from gateway.api.access import estimate, permitted_model
-from gateway.api.limits import MAX_NESTING, check_shape, too_deep
+from gateway.api.limits import MAX_NESTING, check_shape, check_unparsed, fail_fast, too_deep
 from gateway.caller import Caller
 from gateway.errors import ApiError
 from gateway.fleet.fleet import Model
@@ -26,7 +27,6 @@ log = logging.getLogger("baton")
 _HALF_PAIR = re.compile(rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 _FIELD_NAME = re.compile(r"[a-z_]{1,40}")
 _MAX_REMEMBERED = 256
-_MAX_EXPLAINED = 10_000  # pydantic can only describe all errors at once, and no other thread runs meanwhile
 _LARGE = 128 * 1024
 _PARSER = ThreadPoolExecutor(1, "parse")  # large bodies take turns
 
@@ -35,6 +35,12 @@ class Body(BaseModel):
     """A request's JSON. Types are strict, null means unset, and unknown fields pass."""
 
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /) -> CoreSchema:
+        schema = handler(source)
+        fail_fast(handler.resolve_ref_schema(schema))
+        return schema
 
     @model_validator(mode="before")
     @classmethod
@@ -106,6 +112,8 @@ def json_reply(content: Any, status: int = 200, headers: dict[str, str] | None =
 
 
 def _object(content: bytes) -> dict[str, Any]:
+    if len(content) > _LARGE:
+        check_unparsed(content)
     data = _loads(content)
     if not isinstance(data, dict):
         raise ApiError("The body must be a JSON object.")
@@ -136,8 +144,6 @@ def _loads(content: bytes) -> Any:
 
 
 def _explain(error: ValidationError) -> ApiError:
-    if error.error_count() > _MAX_EXPLAINED:
-        return ApiError(f"The body has {error.error_count()} invalid values. Send a part of it to see what is wrong.")
     first = error.errors(include_url=False, include_input=False)[0]
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in first["loc"]).lstrip(".")
     if first["type"] == "missing":

@@ -34,6 +34,17 @@ async def read_body(receive: Receive, headers: Headers, settings: ServerSettings
     raise ApiError(message, status=413, code="request_too_large")
 
 
+def check_unparsed(content: bytes) -> None:
+    """Refuse early what `check_shape` would: to parse millions of objects stops every thread for a second."""
+    if content.count(b'"') + content.count(b"[") + content.count(b"{") > MAX_VALUES:
+        unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+        if unescaped.count(b'"') > 4 * MAX_VALUES:  # a value and its name have four
+            raise _too_many()
+        structure = b"".join(unescaped.split(b'"')[::2])
+        if structure.count(b"[") + structure.count(b"{") > MAX_VALUES + 1:
+            raise _too_many()
+
+
 def check_shape(data: dict[str, Any]) -> None:
     level: list[Any] = [data]
     values = 0
@@ -45,11 +56,26 @@ def check_shape(data: dict[str, Any]) -> None:
             elif each and (type(each[0]) is not int or set(map(type, each)) != {int}):
                 inner += each
         if (values := values + len(inner)) > MAX_VALUES:
-            message = f"The body has more than {MAX_VALUES} JSON values, token ids aside. Send less."
-            raise ApiError(message, code="too_many_values")
+            raise _too_many()
         if not (level := [each for each in inner if type(each) in (dict, list)]):
             return
     raise too_deep()
+
+
+def fail_fast(schema: object) -> None:
+    """Make a pydantic schema's lists and dicts stop at their first bad item. Millions of errors take gigabytes."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = [part for name, part in schema.items() if name != "default"]
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            fail_fast(part)
+
+
+def _too_many() -> ApiError:
+    message = f"The body has more than {MAX_VALUES} JSON values, token ids aside. Send less."
+    return ApiError(message, code="too_many_values")
 
 
 def too_deep() -> ApiError:

@@ -6,7 +6,9 @@ import socket
 
 import psutil
 import pytest
+from pydantic import ValidationError
 
+from gateway.api.chat import ChatRequest
 from tests.support.servers import eventually
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -52,12 +54,18 @@ def nested(depth):
         ({"stop": ["a"] * 65}, "64"),
         ({"stop": "a" * 1025}, "1024"),
         ({"metadata": [[]] * 2**18}, "262144 JSON values"),
-        ({"messages": [HELLO | {"tool_calls": [1] * 20000}]}, "invalid values"),
+        ({"metadata": [0.5] * 2**18}, "262144 JSON values"),
     ],
 )
 def test_a_limit_is_named(keyless, fields, words):
     reply = keyless.http.post(CHAT, json={"messages": [HELLO]} | fields)
     assert reply.status_code == 400 and words in reply.json()["error"]["message"], reply.text
+
+
+def test_validation_stops_at_the_first_bad_item():
+    with pytest.raises(ValidationError) as caught:
+        ChatRequest.model_validate({"messages": [HELLO | {"tool_calls": [1] * 1000}] * 10})
+    assert caught.value.error_count() == 1
 
 
 def test_nesting(keyless):
@@ -67,7 +75,7 @@ def test_nesting(keyless):
 
 
 def test_a_large_body_gets_the_same_answer(keyless):
-    body = {"messages": [HELLO], "metadata": {"text": "[{" * 2**20, "ids": [1] * 2**19}}
+    body = {"messages": [HELLO], "metadata": {"text": '\\"[{' * 2**19, "ids": [1] * 2**19}}
     assert keyless.post(CHAT, **body)["choices"][0]["message"]["content"] == "ok"
 
 
@@ -105,8 +113,10 @@ def test_a_request_that_never_arrives_is_given_up(keyless):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_stops_reading_is_dropped_and_delays_nobody(keyless, stream):
-    """The reply, of some 10 MB, is more than the kernel will buffer."""
-    body = json.dumps({"prompt": "a" * 3000, "n": 128, "echo": True, "logprobs": 0, "stream": stream}).encode()
+    """The reply, of 9 MB, is more than the kernel will buffer."""
+    body = json.dumps(
+        {"prompt": ["\x01" * 4000] * 3, "n": 128, "echo": True, "max_tokens": 0, "stream": stream}
+    ).encode()
     with connect(keyless, head(len(body)) + body) as client:
         assert client.recv(12) == b"HTTP/1.1 200"
         assert is_held(keyless, client)
