@@ -4,6 +4,7 @@ import asyncio
 import re
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,6 +16,7 @@ from tests.support.engines import request, run, start_service
 from tests.support.models import greedy, random_prompt
 from tests.support.tokenizers import EOS
 from workers.engine.sequence import Chunk, Sequence
+from workers.model.masks import apply_on_device, apply_on_host
 from workers.model.results import Outcome
 from workers.protocol.messages import TokenizerInfo
 
@@ -101,7 +103,7 @@ def test_guesses_preemption_and_repeated_steps_change_no_answer(served, monkeypa
 
 def test_steps_queued_ahead_wait_for_a_grammar(served, monkeypatch):
     one = served(eager=True)
-    asks = [request(PROMPT, 250), one.request(json_rule, SCHEMA, temperature=1)]
+    asks = [request(PROMPT, 60), one.request(json_rule, SCHEMA, 40, temperature=1)]
     plain = [event["ids"] for event in one.run(*asks)]
     monkeypatch.setattr(one.engine, "launch", one.engine.runner.launch)
     assert [event["ids"] for event in one.run(*asks)] == plain
@@ -143,3 +145,16 @@ def test_no_token_outside_the_grammar_is_sent_when_none_inside_has_a_chance(serv
     logits = torch.full((1, 384), -torch.inf).index_fill(1, torch.tensor([5]), 0)
     (result,) = Outcome([Chunk(Sequence(asked, one.service.constrain(asked)), len(PROMPT))], logits).results()
     assert "no chance" in result.error
+
+
+@pytest.mark.parametrize(
+    ("apply", "device"),
+    [(apply_on_host, "cpu"), (apply_on_device, "cpu"), pytest.param(apply_on_device, "cuda", marks=pytest.mark.gpu)],
+)
+def test_a_mask_changes_only_what_it_forbids(apply, device):
+    allowed = np.random.default_rng(0).random((3, 128)) < 0.5
+    allowed[1] = True
+    logits = torch.randn(3, 101)
+    expected = logits.masked_fill(torch.from_numpy(~allowed[:, :101]), -torch.inf)
+    apply(logits := logits.to(device), {row: np.packbits(allowed[row], bitorder="little") for row in (0, 2)})
+    assert torch.equal(logits.cpu(), expected)

@@ -1,7 +1,5 @@
 """Applies the grammars of a step's requests to its logits."""
 
-from functools import cache
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -12,6 +10,10 @@ from workers.model.grammar import GrammarError, Mask, allows
 from workers.model.transfer import upload
 
 NO_TOKEN = "The model gave no chance to any token that the schema or grammar allows."
+
+# [256, 8]: for each byte of a mask, what to add to the logits of its eight tokens.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+BIASES = np.where(_BITS, 0, -np.inf).astype(np.float32)
 
 
 class Masks:
@@ -32,17 +34,8 @@ class Masks:
 
     def apply(self, logits: Tensor) -> None:
         """float32 [R, vocabulary], in place."""
-        if not self._masks:
-            return
-        device, vocabulary = logits.device, logits.shape[1]
-        packed = upload(np.stack(list(self._masks.values())), device).int()  # [masks, bytes]
-        # On a CPU one row at a time, so that its bias stays in the cache; on a GPU all in a few launches.
-        if logits.is_cpu:
-            for row, mask in zip(self._masks, packed, strict=True):
-                logits[row].add_(F.embedding(mask, _biases(device)).flatten()[:vocabulary])
-        else:
-            bias = F.embedding(packed, _biases(device)).flatten(1)[:, :vocabulary]
-            logits.index_add_(0, upload(list(self._masks), device, np.int64), bias)
+        if self._masks:
+            (apply_on_host if logits.is_cpu else apply_on_device)(logits, self._masks)
 
     def error(self, row: int, token: int) -> str | None:
         """Why the token drawn for this row must not be sent, if it must not."""
@@ -51,8 +44,17 @@ class Masks:
         return self._errors.get(row)
 
 
-@cache
-def _biases(device: torch.device) -> Tensor:
-    """[256, 8]: for each byte of a mask, what to add to the logits of its eight tokens."""
-    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-    return upload(np.where(bits, 0, -np.inf), device, np.float32)
+def apply_on_host(logits: Tensor, masks: dict[int, Mask]) -> None:
+    """A row at a time, so that its bias stays in the CPU's cache."""
+    rows = logits.numpy()
+    with np.errstate(invalid="ignore"):  # a row that is not finite fails later
+        for row, mask in masks.items():
+            rows[row] += BIASES.take(mask, axis=0).ravel()[: rows.shape[1]]
+
+
+def apply_on_device(logits: Tensor, masks: dict[int, Mask]) -> None:
+    """The masks travel as bits, and nothing waits for the device."""
+    device = logits.device
+    packed = upload(np.stack(list(masks.values())), device).int()  # [masks, bytes]
+    bias = F.embedding(packed, upload(BIASES, device)).flatten(1)[:, : logits.shape[1]]
+    logits.index_add_(0, upload(list(masks), device, np.int64), bias)
