@@ -50,7 +50,7 @@ class Formats(Body):
 
     @field_validator("guided_whitespace_pattern", "structural_tag")
     @classmethod
-    def _unsupported(cls, value: Any) -> Any:
+    def _needs_a_grammar(cls, value: Any) -> Any:
         raise ValueError("it is not supported; write a `grammar` in `structured_outputs` instead")
 
     @field_validator("guided_decoding_backend")

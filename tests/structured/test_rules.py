@@ -34,12 +34,13 @@ BLANK = {"backend": None, "options": {}, "prefix_ids": [], "suffix_ids": [], "tu
 class Follower:
     """A grammar, as the gateway and then a worker see it."""
 
-    def __init__(self, make, source, lark="start: answer", strips_space=False, **fields):
+    def __init__(self, make, source, lark="start: answer", strips_space=False, continues_text=False, **fields):
         info = TokenizerInfo(**BLANK, pieces=PIECES, special_ids=[EOS, CALL], strips_space=strips_space)
         self.vocabulary, self.grammars = Vocabulary(info, SIZE), Grammars(info, SIZE, [EOS])
 
         async def check():
-            return await compose(lark, {"answer": await make(source, "field")}, self.vocabulary, "field")
+            named = {"answer": await make(source, "field")}
+            return await compose(lark, named, self.vocabulary, "field", continues_text=continues_text)
 
         self.request = request([0], 1000, grammar=asyncio.run(check()), **{"stop_ids": [EOS]} | fields)
 
@@ -266,6 +267,8 @@ def test_a_grammar_may_name_tokens_and_end_in_a_stop_id():
 def test_a_dropped_space_is_allowed_and_not_counted():
     first = Follower(regex_rule, "a| b", strips_space=True).next([])
     assert {PIECES[token] for token in first} == {"a", " a", " ", "  "}
+    kept = Follower(regex_rule, "a| b", strips_space=True, continues_text=True).next([])
+    assert {PIECES[token] for token in kept} == {"a", " "}
 
 
 def test_an_answer_that_left_its_grammar_is_not_resumed():

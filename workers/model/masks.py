@@ -1,7 +1,6 @@
 """Applies the grammars of a step's requests to its logits."""
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
