@@ -1,31 +1,35 @@
-"""The gateway process: its HTTP server, and the jobs that keep its fleet going."""
+"""The gateway process: its HTTP server, its signals, and the jobs that keep its fleet going."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import shlex
 import signal
 import socket
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import uvicorn
 
 from gateway.app import create_app
 from gateway.config import ServerSettings
-from gateway.fleet.client import WorkerClient
 from gateway.fleet.fleet import Fleet
-from gateway.fleet.health import Monitor
-from gateway.fleet.worker import Worker
+from gateway.reload import Reloader, Staff
 from gateway.services import Services
+from gateway.shutdown import Shutdown
 from gateway.tasks import race
+from workers.protocol.errors import StartupError
 from workers.protocol.heap import return_large_blocks
 from workers.protocol.settings import Task
-from workers.protocol.transport import GRACE_SECONDS, http_server, is_loopback, listen, run_loop
+from workers.protocol.transport import http_server, listen, run_loop
 
 log = logging.getLogger("baton")
 
-Staff = Callable[[Monitor], Coroutine[Any, Any, None]]  # adds workers to the fleet, and runs until cancelled
+T = TypeVar("T")
+
+LAST_WORDS_SECONDS = 2  # for the errors of requests that outlasted the grace time to reach their clients
 
 # A first request for each task.
 EXAMPLES: dict[Task, tuple[str, dict[str, Any]]] = {
@@ -37,48 +41,68 @@ EXAMPLES: dict[Task, tuple[str, dict[str, Any]]] = {
 }
 
 
-def run(settings: ServerSettings, staff: Staff) -> None:
+def run(read: Callable[[], tuple[ServerSettings, T]], hire: Callable[[T, Services], Staff[T]]) -> int:
+    """Serve until a signal, and return the exit code. `read` gives the config, now and at each reload."""
     return_large_blocks()
-    listener = listen(settings.host, settings.port)
-    if not settings.api_key and not is_loopback(settings.host):
-        log.warning("Anyone who can reach %s can use this server. Set --api-key.", settings.host)
-    run_loop(_serve(settings, listener, staff))
-
-
-async def attach(urls: list[str], secret: str | None, monitor: Monitor) -> None:
-    """Use workers that something else runs."""
-    workers = {url: Worker(url.partition("://")[2]) for url in urls}
-    monitor.fleet.workers += workers.values()
-    await race(*(monitor.watch(worker, WorkerClient(url, secret)) for url, worker in workers.items()))
-
-
-async def _serve(settings: ServerSettings, listener: socket.socket, staff: Staff) -> None:
+    settings, wanted = read()
     services = Services(settings)
-    fleet, monitor = services.fleet, services.monitor
-    server = http_server(create_app(services))
-    # uvicorn raises the signal again once it has stopped. By default that would end us before we end the workers.
-    signal.signal(signal.SIGTERM, server.handle_exit)
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    staff = hire(wanted, services)
+    services.reload = reloader = Reloader(services, read, staff)
+    return run_loop(_serve(services, listen(settings.host, settings.port), staff, reloader))
+
+
+async def _serve(services: Services, listener: socket.socket, staff: Staff[T], reloader: Reloader[T]) -> int:
+    shutdown = Shutdown(services, create_app(services))
+    server = http_server(shutdown, grace=LAST_WORDS_SECONDS)
+    server.capture_signals = contextlib.nullcontext  # type: ignore[assignment]  # it would stop listening at once
+    for number in (signal.SIGTERM, signal.SIGINT):
+        _on_signal(number, partial(shutdown.on_signal, number))
+    if hasattr(signal, "SIGHUP"):
+        _on_signal(signal.SIGHUP, reloader.begin)
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(services.settings.host, services.settings.host)
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     log.info("Listening on %s", url)
-    await race(server.serve([listener]), staff(monitor), _announce(fleet, url, settings), _wind_down(server, fleet))
+    await race(
+        server.serve([listener]),
+        _keep_staffed(staff, services.fleet),
+        _announce(services.fleet, url, services.settings),
+        _wind_down(server, shutdown, reloader),
+        shutdown.hurried(),
+    )
+    return shutdown.exit_code
 
 
-async def _wind_down(server: uvicorn.Server, fleet: Fleet) -> None:
-    """Fail what outlasts the grace time in OpenAI's form, before uvicorn cuts it off."""
-    while not server.should_exit:  # noqa: ASYNC110  uvicorn has only this flag
-        await asyncio.sleep(0.2)
-    await asyncio.sleep(GRACE_SECONDS)
-    fleet.close()
+def _on_signal(number: int, handler: Callable[[], object]) -> None:
+    loop = asyncio.get_running_loop()
+    try:
+        loop.add_signal_handler(number, handler)
+    except NotImplementedError:  # Windows
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(handler))
+
+
+async def _keep_staffed(staff: Staff[T], fleet: Fleet) -> None:
+    try:
+        await staff.run()
+    except StartupError:
+        if not fleet.stopping:  # or else a worker that was loading has had the same signal
+            raise
+        await asyncio.Event().wait()
+
+
+async def _wind_down(server: uvicorn.Server, shutdown: Shutdown, reloader: Reloader[T]) -> None:
+    await shutdown.finish()
+    await reloader.abandon()  # not sooner, since requests may be waiting for the worker that it loads
+    server.should_exit = True
     await asyncio.Event().wait()
 
 
 async def _announce(fleet: Fleet, url: str, settings: ServerSettings) -> None:
     while not fleet.ready:
         await fleet.changed()
-    path, example = EXAMPLES[fleet.model(fleet.names[0]).handshake.task]
-    body = {"model": fleet.names[0], **example}
-    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_key else ""
+    name = next(worker.names[0] for worker in fleet.workers if worker.serving)
+    path, example = EXAMPLES[fleet.model(name).handshake.task]
+    body = {"model": name, **example}
+    key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_keys else ""
     curl = f"curl -N {url}{path}{key} -d {shlex.quote(json.dumps(body))}"
     print(f"\nBaton is ready at {url}/v1. Try:\n\n  {curl}\n", flush=True)
     await asyncio.Event().wait()

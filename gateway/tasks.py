@@ -1,7 +1,7 @@
 """Running coroutines side by side."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 
@@ -11,9 +11,19 @@ async def race(*jobs: Coroutine[Any, Any, Any]) -> None:
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel(*tasks)
     for task in tasks:
         if task in done:
             task.result()
+
+
+async def cancel(*tasks: asyncio.Task[Any]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def until(check: Callable[[], object], interval: float = 0.05) -> None:
+    """For what is rare and depends on many things, where an event would have to be set from all of them."""
+    while not check():  # noqa: ASYNC110
+        await asyncio.sleep(interval)

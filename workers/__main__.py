@@ -5,6 +5,7 @@ of JSON on standard output. It dies with its supervisor.
 """
 
 import ctypes
+import math
 import os
 import signal
 import sys
@@ -13,20 +14,21 @@ from typing import Any
 
 import orjson
 
+from workers.app import WorkerApp
 from workers.main import start
-from workers.plan import plan
+from workers.plan import replan
 from workers.protocol.errors import StartupError
 from workers.protocol.logs import configure_logging
-from workers.protocol.settings import Launch, ModelSettings
-from workers.protocol.transport import GRACE_SECONDS, listen
+from workers.protocol.settings import Launch, PlanRequest
+from workers.protocol.transport import listen
 
 PR_SET_PDEATHSIG = 1
 
 
 def main(job: str) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole terminal; the supervisor decides
-    # systemd sends SIGTERM to the gateway and its workers together, and answers get the gateway's grace time.
-    signal.signal(signal.SIGTERM, lambda *_: threading.Timer(GRACE_SECONDS + 1, os._exit, [0]).start())
+    for name in ("SIGINT", "SIGHUP"):  # these reach the whole terminal, and the supervisor decides
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
     reports = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # whatever a library prints must not pass for a report
 
@@ -43,12 +45,14 @@ def main(job: str) -> None:
     _die_with_supervisor()
     try:
         if job == "plan":
-            launches = plan([ModelSettings.model_validate(each) for each in orders["models"]])
-            report(launches=[launch.model_dump(mode="json") for launch in launches])
+            report(**replan(PlanRequest.model_validate(orders)).model_dump(mode="json"))
         else:
+            launch = Launch.model_validate(orders["launch"])
+            app = WorkerApp(launch.settings, orders["secret"])
+            app.drain.on_signals(grace=math.inf)  # the supervisor keeps the time, which a reload may change
             listener = listen("127.0.0.1", 0)
             report(port=listener.getsockname()[1])
-            start(Launch.model_validate(orders["launch"]), listener, orders["secret"]).engine.run()
+            start(launch, listener, app).engine.run()
     except StartupError as error:
         report(error=str(error))
 

@@ -6,21 +6,24 @@ import os
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import orjson
 from pydantic import ValidationError
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from workers.drain import Drain
 from workers.engine.encoder import EncoderEngine
 from workers.engine.loop import Engine
 from workers.engine.sequence import Sequence
+from workers.protocol.draining import DrainRequest
 from workers.protocol.encoding import EncodeError, encode
-from workers.protocol.messages import DeviceUse, EncodeRequest, GenerateRequest, Handshake, Health, InferRequest
+from workers.protocol.messages import DeviceUse, EncodeRequest, GenerateRequest, Handshake, Health, InferRequest, State
 from workers.protocol.settings import ModelSettings
 from workers.protocol.transport import EventStream, has_bearer, until_disconnect
 from workers.streams import Streams
@@ -44,6 +47,8 @@ class WorkerApp:
         self.secret = secret
         self.instance = secrets.token_hex(8)
         self.service: Service | None = None
+        self.drain = Drain(self._hand_over, lambda: self.service is not None)
+        self._streams: Streams | None = None
         self._routes = {
             ("GET", "/health"): self._health,
             ("GET", "/handshake"): self._handshake,
@@ -51,19 +56,31 @@ class WorkerApp:
             ("POST", "/encode"): self._encode,
             ("POST", "/generate"): self._generate,
             ("POST", "/infer"): self._infer,
+            ("POST", "/drain"): self._drain,
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def respond(body: bytes) -> None:
             await (await self._answer(scope, body))(scope, receive, send)
 
-        with contextlib.suppress(ClientDisconnect):
-            # Health is open, for container health checks.
-            if self.secret and scope["path"] != "/health" and not has_bearer(scope, self.secret):
-                message = "Wrong worker secret. Give the gateway the same BATON_WORKER_SECRET."
-                await _json(orjson.dumps({"error": message}), 401)(scope, receive, send)
-            else:
-                await until_disconnect(receive, respond(await Request(scope, receive).body()))
+        if refusal := self._refuse_stranger(scope):
+            await refusal(scope, receive, send)
+            return
+        is_work = scope["path"] in ("/generate", "/infer", "/encode")
+        with contextlib.suppress(ClientDisconnect), self.drain.call() if is_work else contextlib.nullcontext():
+            await until_disconnect(receive, respond(await Request(scope, receive).body()))
+
+    def _refuse_stranger(self, scope: Scope) -> Response | None:
+        if not self.secret:  # so it is on loopback, which a web page can reach too
+            from_page = "origin" in Headers(scope=scope)
+            return _json(orjson.dumps({"error": "A worker takes no calls from web pages."}), 403) if from_page else None
+        if has_bearer(scope, self.secret):
+            return None
+        error = "Wrong worker secret. Give the gateway the same BATON_WORKER_SECRET."
+        if scope["path"] == "/health":  # a container's health check learns the state, and no more
+            state = self._state
+            return _json(orjson.dumps({"state": state, "withheld": error}), 200 if state == "ready" else 503)
+        return _json(orjson.dumps({"error": error}), 401)
 
     async def _answer(self, scope: Scope, body: bytes) -> Response:
         try:
@@ -82,18 +99,34 @@ class WorkerApp:
             raise HTTPException(503, "The model is still loading.")
         return self.service
 
-    @cached_property
-    def _streams(self) -> Streams:
-        if not isinstance(engine := self._ready.engine, Engine):
-            raise HTTPException(409, "This worker serves an encoder, which generates no text.")
-        return Streams(engine)
+    @property
+    def _state(self) -> State:
+        if self.service is None:
+            return "loading"
+        if self.service.engine.step_seconds >= self.settings.step_timeout:
+            return "down"
+        return "draining" if self.drain.begun else "ready"
+
+    def _check_open(self) -> None:
+        if not self.drain.takes_work:
+            raise HTTPException(503, "This worker is draining.")
+
+    def _hand_over(self) -> None:
+        if self._streams is not None:
+            self._streams.hand_over()
+
+    async def _drain(self, body: bytes) -> Response:
+        if DrainRequest.model_validate_json(body).action == "stay":
+            self.drain.stay()
+        else:
+            self._hand_over()
+        return _json("{}")
 
     async def _health(self, body: bytes) -> Response:
         names = [self.settings.served_name, *self.settings.aliases]
-        health = Health(instance=self.instance, pid=os.getpid(), names=names, state="loading")
+        health = Health(instance=self.instance, pid=os.getpid(), names=names, state=self._state)
         if self.service is not None:
             health.stats, health.devices = self.service.engine.stats, self.service.usage()
-            health.state = "ready" if self.service.engine.step_seconds < self.settings.step_timeout else "down"
         return _json(health.model_dump_json(), 200 if health.state == "ready" else 503)
 
     async def _handshake(self, body: bytes) -> Response:
@@ -107,12 +140,17 @@ class WorkerApp:
         return _json(orjson.dumps(ids))
 
     async def _generate(self, body: bytes) -> Response:
+        self._check_open()
         request = GenerateRequest.model_validate_json(body)
         _check(request, self._ready.handshake)
+        if not isinstance(engine := self._ready.engine, Engine):
+            raise HTTPException(409, "This worker serves an encoder, which generates no text.")
+        self._streams = self._streams or Streams(engine)
         constraint = await asyncio.to_thread(self._ready.constrain, request) if request.grammar else None
         return EventStream(partial(self._streams.generate, Sequence(request, constraint)))
 
     async def _infer(self, body: bytes) -> Response:
+        self._check_open()
         request = InferRequest.model_validate_json(body)
         engine, handshake = self._ready.engine, self._ready.handshake
         if not isinstance(engine, EncoderEngine) or handshake.encoder is None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, errors, snapshot_download
 
 from workers.protocol.errors import StartupError
-from workers.protocol.settings import ModelSettings
+from workers.protocol.settings import Launch, ModelSettings
 
 log = logging.getLogger("baton")
 
@@ -71,6 +71,15 @@ def fetch_all(settings: ModelSettings, weights: bool = True) -> Files:
     if settings.tokenizer:
         tokenizer = fetch(settings.tokenizer, None, False, small)
     return Files(model, adapter, tokenizer)
+
+
+def files_of(launch: Launch) -> Files:
+    """Those that were fetched for a worker."""
+    return Files(
+        Source(launch.folder, launch.settings.revision),
+        Source(launch.adapter_folder, launch.adapter_revision) if launch.adapter_folder else None,
+        Source(launch.tokenizer_folder, None) if launch.tokenizer_folder else None,
+    )
 
 
 def _is_adapter(folder: Path) -> bool:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import orjson
 
 from workers import remote_code
 from workers.app import Service, WorkerApp
+from workers.protocol.draining import ABANDON_SECONDS
 from workers.protocol.errors import StartupError
 from workers.protocol.heap import trim_heap
 from workers.protocol.settings import Launch, ModelSettings
@@ -21,23 +23,36 @@ from workers.protocol.transport import http_server, is_loopback, listen, run_loo
 log = logging.getLogger("baton")
 
 
-def run_alone(settings: ModelSettings, host: str, port: int, secret: str | None) -> NoReturn:
+def run_alone(settings: ModelSettings, host: str, port: int, secret: str | None, grace: float) -> NoReturn:
     """`baton worker`."""
     if not secret and not is_loopback(host):
         raise StartupError(f"A worker on {host} needs a secret. Set BATON_WORKER_SECRET here and on the gateway.")
+    app = WorkerApp(settings, secret)
+    app.drain.on_signals(grace, signal.SIGTERM, signal.SIGINT)  # early, since process 1 ignores what it doesn't handle
     listener = listen(host, port)
+    drop_dead_peers(listener)
     launch, *others = _plan_apart(settings)
     if others:
         labels = ", ".join(each.label for each in (launch, *others))
         raise StartupError(f"`baton worker` runs one worker, but --devices names several: {labels}. Choose one.")
     os.environ.update(launch.environment)
-    service = start(launch, listener, secret)
+    service = start(launch, listener, app)
     for line in service.handshake.deployment.describe(
         settings.served_name, launch.label, service.handshake.max_context
     ):
         log.info("%s", line)
     log.info("Worker ready on port %d", listener.getsockname()[1])
     service.engine.run()
+
+
+def drop_dead_peers(listener: socket.socket, seconds: int = ABANDON_SECONDS) -> None:
+    """A gateway that is cut off can't hang up, so the kernel must. Connections inherit these options."""
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    third = max(1, seconds // 3)
+    options = {"TCP_KEEPIDLE": third, "TCP_KEEPINTVL": third, "TCP_KEEPCNT": 2, "TCP_USER_TIMEOUT": 1000 * seconds}
+    for name, value in options.items():
+        if hasattr(socket, name):
+            listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def _unreadable_weight(error: Exception, settings: ModelSettings) -> str | None:
@@ -62,13 +77,12 @@ def _plan_apart(settings: ModelSettings) -> list[Launch]:
     return [Launch.model_validate(each) for each in report["launches"]]
 
 
-def start(launch: Launch, listener: socket.socket, secret: str | None) -> Service:
+def start(launch: Launch, listener: socket.socket, app: WorkerApp) -> Service:
     """Serve HTTP at once, and return when the model is loaded."""
     if launch.cores and sys.platform == "linux":
         os.sched_setaffinity(0, launch.cores)  # before torch starts its threads, which inherit it
     # Idle OpenMP threads spin for milliseconds by default. On cores shared with anything, steps then take seconds.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    app = WorkerApp(launch.settings, secret)
     threading.Thread(target=run_loop, args=[http_server(app).serve([listener])], name="http", daemon=True).start()
 
     from workers.model import startup  # takes seconds

@@ -4,7 +4,7 @@ It imports torch only if there may be a GPU, and transformers only if a model's 
 """
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from workers.devices import budget, drivers, host, inventory, placement, visibil
 from workers.devices.inventory import Device
 from workers.devices.shape import weight_bytes
 from workers.protocol.errors import StartupError
-from workers.protocol.settings import Launch, ModelSettings
+from workers.protocol.settings import Footprint, Launch, ModelSettings, Plan, PlanRequest
 
 if TYPE_CHECKING:
     from workers.model.skeleton import Skeleton
@@ -28,22 +28,56 @@ def plan(models: list[ModelSettings], alone: bool = False, weights: bool = True)
     With `alone`, this very process will be the worker, so devices keep the numbers that it already knows.
     Without `weights`, only configs are downloaded.
     """
-    machine = _Machine()
-    for settings in models:
+    return _launches(_workers(PlanRequest(models=models), _Machine({}), weights), alone)
+
+
+def replan(request: PlanRequest) -> Plan:
+    """The same plan as on an empty machine, with the figures that say what can load beside the running workers."""
+    machine = _Machine(request.held)
+    workers = _workers(request, machine, weights=True)
+    footprints = [
+        {name: _footprint(worker, machine.memory(name), machine) for name in worker.devices if name in request.held}
+        for worker in workers
+    ]
+    free = {name: machine.memory(name).free - request.held[name] for each in footprints for name in each}
+    return Plan(launches=_launches(workers, alone=False), footprints=footprints, free=free)
+
+
+def _workers(request: PlanRequest, machine: "_Machine", weights: bool) -> list["_Worker"]:
+    for settings in request.models:
         _check_devices(settings, machine)
-    jobs = [_Job(settings, hub.fetch_all(settings, weights)) for settings in models]
-    workers = [_Worker(job, group) for job in jobs for group in _groups(job, machine)]
+    workers = []
+    for settings in request.models:
+        if running := [each for each in request.unchanged if each.settings.served_name == settings.served_name]:
+            job = _Job(settings, hub.files_of(running[0]), running[0].warnings)
+            groups = [launch.label.split("+") for launch in running]
+        else:
+            job = _Job(settings, hub.fetch_all(settings, weights))
+            groups = _groups(job, machine)
+        workers += [_Worker(job, group) for group in groups]
     _share_memory(workers, machine)
+    return workers
+
+
+def _launches(workers: list["_Worker"], alone: bool) -> list[Launch]:
     launches = [_launch(worker, alone) for worker in workers]
     _share_cores(launches)
     return launches
 
 
 class _Machine:
-    """Asks about each device once, and only if it must."""
+    """Asks about each device once, and only if it must. What our own workers hold counts as free."""
 
-    def __init__(self) -> None:
-        self.describe = cache(inventory.describe)
+    def __init__(self, held: dict[str, int]) -> None:
+        self._held = held
+        self.describe = cache(lambda name: self._vacated(inventory.describe(name)))
+
+    def memory(self, name: str) -> Device:
+        """As `describe`, but a CPU is measured without torch."""
+        return self._vacated(Device(name, *host.memory())) if name == "cpu" else self.describe(name)
+
+    def _vacated(self, device: Device) -> Device:
+        return replace(device, free=min(device.total, device.free + self._held.get(device.name, 0)))
 
     @cached_property
     def gpus(self) -> list[str]:
@@ -135,7 +169,7 @@ def _share_memory(workers: list[_Worker], machine: _Machine) -> None:
     for name in {name for worker in workers for name in worker.devices}:
         tenants = [worker for worker in workers if name in worker.devices]
         if len(tenants) > 1:
-            device = Device(name, *host.memory()) if name == "cpu" else machine.describe(name)
+            device = machine.memory(name)
             claims = [_claim(worker, device, machine) for worker in tenants]
             memory = budget.budget(device, ModelSettings())
             for worker, part in zip(tenants, budget.share(memory, claims), strict=True):
@@ -160,6 +194,16 @@ def _claim(worker: _Worker, device: Device, machine: _Machine) -> budget.Claim:
     if settings.kv_memory or skeleton.task != "generate":  # it has no use for more, beyond some slack
         most = min(most or device.total, full + PROCESS_BYTES + weight_bytes(shape.parts) // 10)
     return budget.Claim(full - wish, most, wish)
+
+
+def _footprint(worker: _Worker, device: Device, machine: _Machine) -> Footprint:
+    """With less room than this, a worker would start with a smaller KV cache, and keep it."""
+    settings = worker.job.settings
+    size = budget.budget(device, settings, worker.memory.get(device.name))
+    claim = _claim(worker, device, machine)
+    if device.kind == "cpu":  # its KV cache doesn't fill the memory, and a full context is seldom as large as weights
+        size = min(size, claim.need + claim.wish + (0 if settings.kv_memory else worker.job.files.model.weight_bytes))
+    return Footprint(size=claim.capped(size), limit=budget.stated_limit(settings, device.name, device.total))
 
 
 def _launch(worker: _Worker, alone: bool) -> Launch:

@@ -49,6 +49,16 @@ class Streams:
             if not sequence.finished:
                 self._engine.cancel(sequence)
 
+    def hand_over(self) -> None:
+        """End every stream with `moved`. Any thread may call this."""
+        self._loop.call_soon_threadsafe(self._move)
+
+    def _move(self) -> None:
+        for outbox in self._outboxes.values():
+            if not _is_last(outbox.pending):
+                merge(outbox.pending, Event(moved=True))
+                outbox.due.set()
+
     def _publish(self, events: list[tuple[Sequence, Event]]) -> None:
         self._loop.call_soon_threadsafe(self._deliver, events)
 
@@ -71,4 +81,4 @@ class Streams:
 
 
 def _is_last(event: Event) -> bool:
-    return "finish" in event or "error" in event
+    return "finish" in event or "error" in event or "moved" in event

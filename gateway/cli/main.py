@@ -2,10 +2,8 @@
 
 import os
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import click
 
@@ -14,12 +12,17 @@ from gateway.cli import compose, terminal
 from gateway.cli.bench import bench
 from gateway.cli.config import load_config
 from gateway.cli.options import settings_options
+from gateway.cli.reload import reload
 from gateway.config import ServerSettings
-from gateway.fleet.supervisor import supervise
+from gateway.fleet.discovery import Discovery, parse_source
+from gateway.fleet.supervisor import Supervisor
+from gateway.services import Services
 from workers.protocol.errors import StartupError
-from workers.protocol.logs import configure_logging
+from workers.protocol.logs import configure_logging, set_log_format
 from workers.protocol.settings import ModelSettings
 from workers.protocol.transport import clean_secret
+
+WORKER_HELP = "One for each worker, or dns+http://NAME:PORT for one at each address of a name."
 
 model_argument = click.argument("model", required=False, envvar="BATON_MODEL")
 model_options = settings_options(ModelSettings, skip=["model"])
@@ -58,14 +61,21 @@ def serve(config: Path | None, **flags: Any) -> None:
 
     MODEL is a name on huggingface.co or a folder. Without one, Baton serves a small chat model.
     """
-    settings = load_config(config, flags)
-    if settings.workers:
-        raise StartupError(f"{config} lists `workers`, but `baton serve` starts its own. Use `baton gateway`.")
-    server.run(settings.server, partial(supervise, settings.models))
+
+    def read() -> tuple[ServerSettings, list[ModelSettings]]:
+        settings = load_config(config, flags)
+        if settings.workers:
+            raise StartupError(f"{config} lists `workers`, but `baton serve` starts its own. Use `baton gateway`.")
+        return settings.server, settings.models
+
+    def hire(models: list[ModelSettings], services: Services) -> Supervisor:
+        return Supervisor(models, services.monitor, lambda: services.settings.shutdown_timeout)
+
+    sys.exit(server.run(read, hire))
 
 
 @main.command()
-@click.option("--worker", "urls", multiple=True, metavar="URL", envvar="BATON_WORKERS", help="One for each worker.")
+@click.option("--worker", "urls", multiple=True, metavar="URL", envvar="BATON_WORKERS", help=WORKER_HELP)
 @config_option
 @settings_options(ServerSettings)
 def gateway(urls: tuple[str, ...], config: Path | None, **flags: Any) -> None:
@@ -73,11 +83,15 @@ def gateway(urls: tuple[str, ...], config: Path | None, **flags: Any) -> None:
 
     It sends them the secret in BATON_WORKER_SECRET.
     """
-    settings = load_config(config, flags)
-    workers = [_worker_url(url) for each in urls or settings.workers for url in each.split(",") if url]
-    if not workers:
-        raise StartupError("Name at least one worker, like --worker http://127.0.0.1:8001.")
-    server.run(settings.server, partial(server.attach, workers, _worker_secret()))
+
+    def read() -> tuple[ServerSettings, list[str]]:
+        settings = load_config(config, flags)
+        sources = [parse_source(url) for each in urls or settings.workers for url in each.split(",") if url]
+        if not sources:
+            raise StartupError("Name at least one worker, like --worker http://127.0.0.1:8001.")
+        return settings.server, sources
+
+    sys.exit(server.run(read, lambda sources, services: Discovery(sources, _worker_secret(), services.monitor)))
 
 
 @main.command()
@@ -85,18 +99,21 @@ def gateway(urls: tuple[str, ...], config: Path | None, **flags: Any) -> None:
 @config_option
 @click.option("--host", default="127.0.0.1", envvar="BATON_HOST", help="The address to listen on. Default: 127.0.0.1.")
 @click.option("--port", default=8001, envvar="BATON_PORT", type=click.IntRange(0, 65535), help="Default: 8001.")
+@settings_options(ServerSettings, skip=ServerSettings.model_fields.keys() - {"shutdown_timeout", "log_format"})
 @model_options
 def worker(config: Path | None, host: str, port: int, **flags: Any) -> None:
     """Run only one worker, for a gateway started with `baton gateway`.
 
     Beyond loopback it needs a secret in BATON_WORKER_SECRET. A config file's host and port are the gateway's.
     """
-    settings, *others = load_config(config, flags).models
+    loaded = load_config(config, flags)
+    set_log_format(loaded.server.log_format)
+    settings, *others = loaded.models
     if others:
         raise StartupError(f"{config} has several models, and a worker runs one. Name it: baton worker MODEL.")
     from workers.main import run_alone
 
-    run_alone(settings, host, port, _worker_secret())
+    run_alone(settings, host, port, _worker_secret(), loaded.server.shutdown_timeout)
 
 
 @main.command()
@@ -116,19 +133,9 @@ def doctor(config: Path | None, **flags: Any) -> None:
         sys.exit(1)
 
 
-for command in (bench, *compose.COMMANDS, *terminal.COMMANDS):
+for command in (bench, reload, *compose.COMMANDS, *terminal.COMMANDS):
     main.add_command(command)
 
 
 def _worker_secret() -> str | None:
     return clean_secret(os.environ.get("BATON_WORKER_SECRET"), "BATON_WORKER_SECRET")
-
-
-def _worker_url(text: str) -> str:
-    try:
-        url = urlsplit(text if "://" in text else f"http://{text}")
-        if url.scheme in ("http", "https") and url.hostname and url.port != 0 and not url.path.strip("/"):
-            return f"{url.scheme}://{url.netloc}"
-    except ValueError:
-        pass
-    raise StartupError(f"{text!r} is not a worker's URL. Write one like http://127.0.0.1:8001.")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import time
 from functools import partial
 from typing import NoReturn
 
@@ -15,12 +16,14 @@ from gateway.fleet.client import WorkerClient, WorkerLost
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.worker import Worker
 from gateway.text.tokenizer import Tokenizer
+from workers.protocol.draining import ABANDON_SECONDS, DrainRequest
 from workers.protocol.heap import trim_heap
 from workers.protocol.messages import VERSION, EncodeRequest, Handshake, Health, TokenizerInfo
 
 log = logging.getLogger("baton")
 
 INTERVAL = 0.5
+FINISHING = "it is finishing requests that no other worker can take"
 
 
 class Monitor:
@@ -35,7 +38,11 @@ class Monitor:
         try:
             while True:
                 await self._check(worker, client)
-                await asyncio.sleep(INTERVAL if worker.state == "ready" else INTERVAL / 5)
+                self.forget_tokenizers()
+                for _ in range(5):
+                    await asyncio.sleep(INTERVAL / 5)
+                    if not worker.serving:
+                        break
         finally:
             worker.client = None
             worker.mark_down(worker.reason or "its process has ended")
@@ -45,39 +52,79 @@ class Monitor:
 
         async def one(worker: Worker, client: WorkerClient) -> None:
             with contextlib.suppress(WorkerLost, TimeoutError):
-                worker.stats = (await asyncio.wait_for(_health(client), 1)).stats
+                health = await asyncio.wait_for(_health(client), 1)
+                worker.stats = health.stats
+                worker.signalled |= health.state == "draining"
 
         ready = [worker for worker in self.fleet.workers if worker.state == "ready"]
         await asyncio.gather(*(one(worker, worker.client) for worker in ready if worker.client))
 
+    def forget_tokenizers(self) -> None:
+        """Free those whose models are gone. A request that still runs keeps its own alive."""
+        if gone := self.fleet.tokenizers.keys() - {worker.fingerprint for worker in self.fleet.workers}:
+            for fingerprint in gone:
+                del self.fleet.tokenizers[fingerprint]
+                log.debug("Freed the tokenizer of %s", fingerprint)
+            gc.unfreeze()
+            gc.collect()
+            gc.freeze()
+            trim_heap()
+
     async def _check(self, worker: Worker, client: WorkerClient) -> None:
         try:
+            asked = time.monotonic()
             health = await asyncio.wait_for(_health(client), self.timeout)
+            if worker.load and (health.instance != worker.instance or time.monotonic() - asked > ABANDON_SECONDS / 2):
+                self._lose(
+                    worker, "it was out of reach, and may have dropped its answers"
+                )  # which no socket would tell
             worker.pid, worker.names, worker.stats = health.pid, health.names, health.stats
             worker.devices = health.devices
             if health.state == "down":
                 self._lose(worker, "a step has taken longer than --step-timeout", stuck=True)
-            elif health.state != "ready":
-                worker.state, worker.reason = health.state, None
-            elif health.instance != worker.instance or worker.state != "ready":
+            elif health.instance == worker.instance:
+                await self._place(worker, client, health)
+            elif health.state == "ready":
                 await self._welcome(worker, client, health)
+                await self._place(worker, client, health)
+            else:
+                worker.state, worker.reason = health.state, None
         except TimeoutError:
             # Loading can hold Python's lock for long, so silence proves nothing until the worker has been ready.
             if worker.state != "loading":
                 self._lose(worker, f"it has not answered for {self.timeout:g} seconds", stuck=True)
         except (WorkerLost, ApiError, ValidationError) as error:
-            self._lose(worker, str(error))
+            if worker.signalled and not worker.load:
+                worker.mark_down("it has drained")
+            else:
+                self._lose(worker, str(error))
 
     async def _welcome(self, worker: Worker, client: WorkerClient, health: Health) -> None:
-        if health.instance != worker.instance:
-            handshake = Handshake.model_validate(await asyncio.wait_for(client.call("/handshake"), self.timeout))
-            await self._learn_tokenizer(client, handshake)
-            worker.handshake, worker.instance = handshake, health.instance
-            label = worker.label or "+".join(dict.fromkeys(handshake.deployment.device_map.values()))
-            for line in handshake.deployment.describe(worker.names[0], label, handshake.max_context):
-                log.info("%s: %s", worker.id, line)
-        worker.state, worker.reason = "ready", None
-        self.fleet.notify()
+        if worker.state == "ready":  # another process has taken its address
+            worker.state = "loading"
+        handshake = Handshake.model_validate(await asyncio.wait_for(client.call("/handshake"), self.timeout))
+        await self._learn_tokenizer(client, handshake)
+        worker.handshake, worker.instance, worker.signalled = handshake, health.instance, False
+        label = worker.label or "+".join(dict.fromkeys(handshake.deployment.device_map.values()))
+        for line in handshake.deployment.describe(worker.names[0], label, handshake.max_context):
+            log.info("%s: %s", worker.id, line)
+
+    async def _place(self, worker: Worker, client: WorkerClient, health: Health) -> None:
+        """Put a healthy worker to use. One that is leaving hands its answers over, or finishes them if it must."""
+        if health.state == "draining" and not worker.signalled:
+            worker.signalled = True
+            await self.refresh()  # the others may have had the same signal
+        if worker.leaving and self.fleet.has_stand_in(worker):
+            worker.state, worker.reason = "draining", None
+            if worker.load:
+                await asyncio.wait_for(client.call("/drain", DrainRequest(action="hand_over")), self.timeout)
+        else:
+            if worker.signalled and (self.fleet.stopping or self.fleet.needs(worker)):
+                await asyncio.wait_for(client.call("/drain", DrainRequest(action="stay")), self.timeout)
+            was = worker.state
+            worker.state, worker.reason = "ready", FINISHING if worker.leaving else None
+            if was != "ready":
+                self.fleet.notify()
 
     async def _learn_tokenizer(self, client: WorkerClient, handshake: Handshake) -> None:
         async with self._building:
@@ -100,6 +147,8 @@ class Monitor:
 
 async def _health(client: WorkerClient) -> Health:
     body = await client.call("/health", accept=(200, 503))
+    if isinstance(body, dict) and "withheld" in body:
+        raise WorkerLost(str(body["withheld"]))
     if not isinstance(body, dict) or "protocol" not in body:
         raise WorkerLost(f"{client.url} is not a Baton worker")
     if body["protocol"] != VERSION:

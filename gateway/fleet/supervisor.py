@@ -1,125 +1,119 @@
-"""Starts the local workers, restarts them when they die, and ends them."""
+"""Keeps the workers on this machine as the config says: at the start, and after each reload."""
 
 import asyncio
 import contextlib
-import logging
-import os
-import secrets
-import sys
-import time
-from collections.abc import AsyncIterator
-from typing import Any, NoReturn
+import hashlib
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
 
-import orjson
-
-from gateway.fleet.client import WorkerClient
 from gateway.fleet.health import Monitor
+from gateway.fleet.local import LocalWorker, Order, make_plan
+from gateway.fleet.progress import say
+from gateway.fleet.room import Room, held
+from gateway.fleet.swap import Swap
 from gateway.fleet.worker import Worker
-from gateway.tasks import race
-from workers.protocol.errors import StartupError
-from workers.protocol.settings import Launch, ModelSettings
+from workers.protocol.settings import ModelSettings, PlanRequest
 
-log = logging.getLogger("baton")
-
-FIRST_DELAY = 0.5
-LONGEST_DELAY = 30.0
-RELOAD_SECONDS = 1800.0
-STABLE_AFTER = 60.0  # a worker that lived this long starts again from the first delay
+MODEL_FILES = (".safetensors", ".bin", ".json", ".model", ".jinja", ".txt", ".py")
 
 
-async def supervise(models: list[ModelSettings], monitor: Monitor) -> None:
-    """Runs until cancelled. Raises StartupError if a worker fails before it was ever ready."""
-    log.info("Fetching %s", ", ".join(settings.model for settings in models))
-    async with _child("plan", {"models": [settings.model_dump(mode="json") for settings in models]}) as process:
-        launches = [Launch.model_validate(each) for each in (await _report(process))["launches"]]
-    workers = [
-        Worker(f"worker-{index}", [launch.settings.served_name, *launch.settings.aliases], launch.label)
-        for index, launch in enumerate(launches)
-    ]
-    monitor.fleet.workers += workers
-    await race(*(_keep_running(worker, launch, monitor) for worker, launch in zip(workers, launches, strict=True)))
+class Supervisor:
+    def __init__(self, models: list[ModelSettings], monitor: Monitor, grace: Callable[[], float]) -> None:
+        """`grace` gives the seconds that a worker has after SIGTERM."""
+        self._models = models
+        self._monitor = monitor
+        self._grace = grace
+        self._crew: list[LocalWorker] = []
+        self._started = asyncio.Event()
 
-
-async def _keep_running(worker: Worker, launch: Launch, monitor: Monitor) -> NoReturn:
-    delay = FIRST_DELAY
-    while True:
-        began = time.monotonic()
-        log.info("%s: loading %s on %s", worker.id, launch.settings.model, launch.label)
+    async def run(self) -> NoReturn:
+        """Raises StartupError if a worker fails before it was ever ready."""
         try:
-            await _run_once(worker, launch, monitor)
-        except StartupError as error:
-            if worker.handshake is None:
-                raise
-            worker.mark_down(str(error))
-        if time.monotonic() - began > STABLE_AFTER:
-            delay = FIRST_DELAY
-        log.warning("%s: %s Restarting it in %g s.", worker.id, worker.reason, delay)
-        worker.pid = None
-        await asyncio.sleep(delay)
-        delay = min(2 * delay, LONGEST_DELAY)
-        worker.restarts += 1
-
-
-async def _run_once(worker: Worker, launch: Launch, monitor: Monitor) -> None:
-    """One life of a worker's process, which ends in a StartupError that says how."""
-    secret = secrets.token_urlsafe(32)
-    async with _child(
-        "run", {"launch": launch.model_dump(mode="json"), "secret": secret}, launch.environment
-    ) as process:
-        worker.state, worker.reason, worker.pid = "loading", None, process.pid
-        worker.stuck.clear()
-        client = WorkerClient(f"http://127.0.0.1:{(await _report(process))['port']}", secret)
-        try:
-            await race(_report(process), monitor.watch(worker, client), worker.stuck.wait(), _load_deadline(worker))
-            raise StartupError(f"The worker was ended because {worker.reason}.")
+            orders, _ = await self._plan(self._models, await _stamps(self._models), [])
+            await asyncio.gather(*(self._start(order, listed=True).loaded() for order in orders))
+            self._started.set()
+            while True:
+                await asyncio.Event().wait()
         finally:
-            await client.close()
+            await asyncio.gather(*(local.stop() for local in self._crew))
+
+    async def change(self, models: list[ModelSettings], patience: float, commit: Callable[[], None]) -> None:
+        """Serve `models`, and call `commit` at the moment when nothing can fail any more. Or raise, and serve on."""
+        if not self._started.is_set():
+            say("Waiting for the server to finish starting")
+            await self._started.wait()
+        stamps = await _stamps(models)
+        wanted = {model.served_name: (model, stamps[model.served_name]) for model in models}
+        same = [each for each in self._crew if wanted.get(each.order.name) == (each.order.model, each.order.stamp)]
+        orders: list[Order] = []
+        free: dict[str, int] = {}
+        if wanted.keys() - {each.order.name for each in same}:
+            orders, free = await self._plan(models, stamps, same)
+
+        kept: dict[LocalWorker, Order] = {}
+        new = []
+        for order in orders:
+            twins = (each for each in self._crew if each not in kept and _can_stay(each.order, order, each in same))
+            if twin := next(twins, None):
+                kept[twin] = order
+            else:
+                new.append(order)
+        old = [each for each in self._crew if each not in kept and each not in same]
+        swap = Swap(self._monitor, self._crew, self._start, Room(free, self._crew))
+        await swap.run(new, old, kept, patience, commit)
+        for local, order in kept.items():
+            local.order = replace(local.order, model=order.model)
+
+    async def _plan(
+        self, models: list[ModelSettings], stamps: dict[str, str], same: list[LocalWorker]
+    ) -> tuple[list[Order], dict[str, int]]:
+        """An order for every worker, and each busy device's free bytes."""
+        unchanged = {each.order.name for each in same}
+        say(f"Fetching {', '.join(model.model for model in models if model.served_name not in unchanged)}")
+        launches = [each.order.launch for each in same]
+        plan = await make_plan(PlanRequest(models=models, unchanged=launches, held=held(self._crew)))
+        by_name = {model.served_name: model for model in models}
+        orders = [
+            Order(by_name[launch.settings.served_name], stamps[launch.settings.served_name], launch, footprint)
+            for launch, footprint in zip(plan.launches, plan.footprints, strict=True)
+        ]
+        return orders, plan.free
+
+    def _start(self, order: Order, listed: bool = False, insists: bool = False) -> LocalWorker:
+        fleet = self._monitor.fleet
+        taken = {worker.id for worker in fleet.workers}
+        worker_id = next(name for number in itertools.count() if (name := f"worker-{number}") not in taken)
+        worker = Worker(worker_id, [order.name, *order.model.aliases], order.launch.label)
+        worker.listed = listed
+        fleet.workers.append(worker)
+        self._crew.append(local := LocalWorker(worker, order, self._monitor, self._grace, insists))
+        return local
 
 
-async def _load_deadline(worker: Worker) -> None:
-    """Someone is watching the first start, but nobody would notice a restart that hangs."""
-    await asyncio.sleep(RELOAD_SECONDS)
-    if worker.state != "loading" or not worker.restarts:
-        await asyncio.Event().wait()
-    worker.mark_down(f"it was still loading after {RELOAD_SECONDS:g} seconds")
-
-
-@contextlib.asynccontextmanager
-async def _child(
-    job: str, orders: dict[str, Any], environment: dict[str, str] | None = None
-) -> AsyncIterator[asyncio.subprocess.Process]:
-    """`python -m workers`; -P stops a folder named `workers` in the current directory from standing in for it."""
-    pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(
-        sys.executable,
-        "-P",
-        "-m",
-        "workers",
-        job,
-        stdin=pipe,
-        stdout=pipe,
-        env=os.environ | (environment or {}),
-        limit=2**24,
+def _can_stay(running: Order, order: Order, unchanged: bool) -> bool:
+    """A model's other workers may come and go. On a CPU that moves every one of them to other cores."""
+    old, new = running.launch, order.launch
+    if (running.name, old.label) != (order.name, new.label):
+        return False
+    fields = {"settings", "folder", "tokenizer_folder", "adapter_folder", "cores"}
+    return unchanged or (
+        running.stamp == order.stamp and old.model_dump(include=fields) == new.model_dump(include=fields)
     )
-    try:
-        assert process.stdin is not None
-        process.stdin.write(orjson.dumps(orders) + b"\n")
-        yield process
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            process.kill()  # a worker holds nothing that needs saving
-        await process.wait()
 
 
-async def _report(process: asyncio.subprocess.Process) -> dict[str, Any]:
-    """The child's next report. Its death is raised as an error, like an error that it reports."""
-    assert process.stdout is not None
-    if line := await process.stdout.readline():
-        report: dict[str, Any] = orjson.loads(line)
-        if "error" in report:
-            raise StartupError(report["error"])
-        return report
-    code = await process.wait()
-    if code == -9:
-        raise StartupError("The worker was killed. If nobody did that, memory ran out: set a lower --max-memory.")
-    raise StartupError(f"The worker ended with {f'signal {-code}' if code < 0 else f'exit code {code}'}.")
+async def _stamps(models: list[ModelSettings]) -> dict[str, str]:
+    return {model.served_name: await asyncio.to_thread(_stamp, model) for model in models}
+
+
+def _stamp(model: ModelSettings) -> str:
+    """It changes when a file of the model is rewritten, or a link to its folder is pointed elsewhere."""
+    facts = []
+    for name in filter(None, (model.model, model.adapter, model.tokenizer, model.chat_template)):
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # a name on the hub, or a template's own text
+            path = Path(name).expanduser().resolve(strict=True)
+            files = sorted(each for each in path.iterdir() if each.suffix in MODEL_FILES) if path.is_dir() else [path]
+            facts += [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -1,6 +1,7 @@
 """What the gateway knows about one worker."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -25,11 +26,36 @@ class Worker:
         self.devices: list[DeviceUse] = []
         self.restarts = 0
         self.stuck = asyncio.Event()  # alive but not working; the supervisor ends it
+        self.listed = True  # clients can ask for its model; not so before a reload admits it, or once one drops it
+        self.retired = False  # the gateway is letting it go
+        self.signalled = False  # it has had SIGTERM
+        self.last_used = time.monotonic()
         self._leases: set[asyncio.Timeout] = set()
+
+    @property
+    def leaving(self) -> bool:
+        """Its state stays `ready` while requests need it that no other worker can take."""
+        return self.retired or self.signalled
+
+    @property
+    def serving(self) -> bool:
+        """It takes new requests."""
+        return self.state == "ready" and self.listed and not self.leaving
+
+    @property
+    def phase(self) -> State:
+        """Its state as an operator thinks of it, where `ready` means that it takes new requests."""
+        if self.state != "ready" or self.serving:
+            return self.state
+        return "draining" if self.leaving else "loading"
 
     @property
     def fingerprint(self) -> str | None:
         return self.handshake.fingerprint if self.handshake else None
+
+    @property
+    def max_context(self) -> int:
+        return self.handshake.max_context if self.handshake else 0
 
     @property
     def load(self) -> int:
@@ -47,6 +73,7 @@ class Worker:
                     yield client
                 finally:
                     self._leases.discard(scope)
+                    self.last_used = time.monotonic()
         except TimeoutError:
             raise WorkerLost(self.reason) from None
         except WorkerLost as error:

@@ -172,6 +172,29 @@ class Launch(BaseModel):
         return dict(zip(self.settings.devices.split("+"), self.label.split("+"), strict=True))
 
 
+class PlanRequest(BaseModel):
+    """The models to serve and, in a reload, what runs now. Devices go by the user's names."""
+
+    models: list[ModelSettings]
+    unchanged: list[Launch] = []  # workers whose models keep their files and devices
+    held: dict[str, int] = {}  # the bytes of each device that running workers hold
+
+
+class Footprint(BaseModel):
+    """What a worker is expected to take of one device."""
+
+    size: int
+    limit: int | None  # from --max-memory
+
+
+class Plan(BaseModel):
+    """The figures cover only the devices that running workers hold."""
+
+    launches: list[Launch]
+    footprints: list[dict[str, Footprint]] = []  # one for each launch
+    free: dict[str, int] = {}
+
+
 def _device(name: str, others: str = "") -> str:
     name = f"cuda:{name}" if name.isdigit() else name  # as in transformers' device maps
     if not _DEVICE.fullmatch(name):
