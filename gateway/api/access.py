@@ -16,7 +16,22 @@ LENGTH_FIELDS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 def permitted_names(fleet: Fleet, key: Key) -> list[str]:
     if key.models is None:
         return fleet.names
-    return list(dict.fromkeys(name for worker in _workers(fleet, key) for name in worker.names))
+    names = {name for worker in _workers(fleet, key) for name in worker.names}
+    return [name for name in fleet.names if name in names]
+
+
+async def ready_model(fleet: Fleet, key: Key, name: str | None, tasks: Collection[Task]) -> Model:
+    """As the fleet's, among the key's models. A reload during the wait may remove the name, or give it to another."""
+    name = permitted_model(fleet, key, name, tasks)
+    try:
+        model = await fleet.ready_model(name, tasks)
+    except ApiError as error:
+        if error.code != "model_not_found":
+            raise
+    else:
+        if model.name in permitted_names(fleet, key):
+            return model
+    raise _not_served(name, permitted_names(fleet, key))
 
 
 def permitted_model(fleet: Fleet, key: Key, name: str | None, tasks: Collection[Task]) -> str:
@@ -25,12 +40,10 @@ def permitted_model(fleet: Fleet, key: Key, name: str | None, tasks: Collection[
         raise ApiError("No worker has reported yet. See /status.", status=503, code="no_worker")
     names = permitted_names(fleet, key)
     if not names or (name is not None and name not in names):
-        advice = f"Choose from: {', '.join(names)}." if names else "None of the models that this key may use is served."
-        subject = "That model" if name is None else f"The model {name[:200]!r}"
-        raise ApiError(f"{subject} is not served here. {advice}", "model", status=404, code="model_not_found")
+        raise _not_served(name, names)
     if name is not None:
         return name
-    workers = _workers(fleet, key)
+    workers = [worker for worker in _workers(fleet, key) if worker.names[0] in names] or _workers(fleet, key)
     fitting = [each for each in workers if each.handshake is None or each.handshake.task in tasks]
     served = list(dict.fromkeys(each.names[0] for each in fitting or workers[:1]))  # the fleet explains a wrong route
     if len(served) > 1:
@@ -50,6 +63,12 @@ def estimate(body: dict[str, Any], size: int, model: Model, per_minute: int) -> 
     prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
     choices = body["n"] if _is_count(body.get("n")) else 1
     return prompt_tokens + min(length, model.max_context) * prompts * choices
+
+
+def _not_served(name: str | None, names: list[str]) -> ApiError:
+    advice = f"Choose from: {', '.join(names)}." if names else "This key may use none of the models that are served."
+    message = advice if name is None else f"The model {name[:200]!r} is not served here. {advice}"
+    return ApiError(message, "model", status=404, code="model_not_found")
 
 
 def _is_count(value: object) -> bool:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationErro
 from pydantic_core import CoreSchema
 from starlette.responses import Response
 
-from gateway.api.access import estimate, permitted_model
+from gateway.api.access import estimate, ready_model
 from gateway.api.limits import MAX_NESTING, check_shape, check_unparsed, fail_fast, too_deep
 from gateway.caller import Caller
 from gateway.errors import ApiError
@@ -67,9 +67,10 @@ class Call:
     async def model(self, name: str | None, tasks: Collection[Task]) -> Model:
         """The model that the request asks for, once one of its workers is ready. Its key must allow it."""
         caller, fleet = self.caller, self.services.fleet
-        if caller.key.models is not None:
-            name = permitted_model(fleet, caller.key, name, tasks)
-        model = await fleet.ready_model(name, tasks)
+        if caller.key.models is None:
+            model = await fleet.ready_model(name, tasks)
+        else:
+            model = await ready_model(fleet, caller.key, name, tasks)
         caller.model = model.name
         if (quota := caller.key.quota) and quota.tokens and caller.tab is None:
             caller.tab = quota.reserve(estimate(self._data or {}, len(self.content), model, quota.tokens.per_minute))

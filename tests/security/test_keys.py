@@ -69,6 +69,14 @@ def test_a_key_sees_only_its_models(keyed):
     wrong_route = keyed.http.post("/v1/embeddings", json={"input": "a"}, headers=bearer("narrow"))
     assert code(wrong_route) == (400, "wrong_route") and "scripted" not in wrong_route.text
 
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+    bodies = {"/v1/chat/completions": chat, "/v1/messages": chat, "/v1/responses": {"input": "a"}}
+    for path, body in (bodies | {"/chat": {"prompt": "a"}, "/detokenize": {"tokens": [5]}}).items():
+        for name, status in (("narrow", 404), ("ann", 200)):
+            short = {"model": "scripted", "max_tokens": 1, "max_output_tokens": 1}
+            assert keyed.http.post(path, json=body | short, headers=bearer(name)).status_code == status, path
+    assert [each["model"] for each in keyed.http.get("/status", headers=bearer("narrow")).json()["workers"]] == ["fast"]
+
     nothing = complete(keyed, "stale", model=None)
     assert code(nothing) == (404, "model_not_found") and not re.search("fast|scripted", nothing.text)
 

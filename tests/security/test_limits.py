@@ -51,6 +51,16 @@ def nested(depth):
     [
         ({"messages": [HELLO] * 16385}, "16384"),
         ({"n": 129}, "128"),
+        ({"tools": [{"type": "function", "function": {"name": f"f{index}"}} for index in range(257)]}, "256"),
+        (
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"name": "a", "schema": {"title": "a" * 2**20}},
+                }
+            },
+            "1 MiB",
+        ),
         ({"stop": ["a"] * 65}, "64"),
         ({"stop": "a" * 1025}, "1024"),
         ({"metadata": [[]] * 2**18}, "262144 JSON values"),
@@ -94,6 +104,15 @@ def test_headers_have_a_limit_for_each_request(keyless):
         assert client.recv(4096).startswith(b"HTTP/1.1 200")
     reply = until_closed(connect(keyless, request(2**16 + 1)))
     assert reply.startswith(b"HTTP/1.1 431") and b"64 KiB" in reply
+
+
+def test_endless_pipelining_is_cut_off(keyless):
+    assert (
+        until_closed(connect(keyless, (HEALTH + b"\r\n") * 9 + HEALTH + b"connection: close\r\n\r\n")).count(b" 200 ")
+        == 10
+    )
+    assert until_closed(connect(keyless, (HEALTH + b"\r\n") * 200)).count(b" 200 ") < 200
+    assert keyless.http.get("/health").is_success and "Traceback" not in keyless.log
 
 
 def test_a_request_that_never_arrives_is_given_up(keyless):

@@ -53,10 +53,11 @@ FORMATS = {"text": TextFormatter(), "json": JsonFormatter()}
 def configure_logging() -> None:
     level = _choice("BATON_LOG_LEVEL", "info", LEVELS)
     handler = logging.StreamHandler()
-    handler.setFormatter(FORMATS[_choice("BATON_LOG_FORMAT", "text", tuple(FORMATS))])
+    handler.setFormatter(FORMATS["text"])
     for name in ("baton", "uvicorn", "asyncio", "py.warnings"):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
+    set_log_format(_choice("BATON_LOG_FORMAT", "text", tuple(FORMATS)))
     logging.captureWarnings(True)
     log.setLevel(level.upper())
     if level != "debug":
@@ -69,6 +70,8 @@ def set_log_format(name: str) -> None:
     """For this process, and for the workers that it starts from now on."""
     if os.environ.get("BATON_LOG_FORMAT", "text") != name:
         os.environ["BATON_LOG_FORMAT"] = name
+    if name == "json":
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     for handler in log.handlers:
         if handler.formatter in FORMATS.values():
             handler.setFormatter(FORMATS[name])
