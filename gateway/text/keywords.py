@@ -1,7 +1,13 @@
 """How llguidance stands to each of JSON Schema's keywords, from draft 4 to 2020-12."""
 
 import math
+import re
 from typing import Any
+
+Schema = dict[str, Any] | bool
+
+MAX_ITEMS = 10_000  # each one allowed is a piece of the grammar
+LARGEST = 9e18  # llguidance needs bounds within 64 bits; a wider one, like a float's largest, is drawn in to this
 
 UNENFORCED = {
     *("not", "if", "then", "else"),
@@ -55,3 +61,67 @@ SYMPTOMS = (
     ("(?i)regex", "a `pattern`, or a key of `patternProperties`, is not supported: {}"),
     ("(?i)^unsatisfiable|^All options|^required", "no value fits it: {}"),
 )
+
+
+class Unenforceable(Exception):
+    """Its message ends the sentence "It can't be enforced: ..."."""
+
+
+def blame(message: str) -> Unenforceable:
+    """llguidance's complaint about a rewritten schema, with the keyword that causes it."""
+    advice = next((advice for symptom, advice in SYMPTOMS if re.search(symptom, message)), "{}")
+    return Unenforceable(advice.format(message))
+
+
+def ends_in_escape(regex: str) -> bool:
+    """llguidance would drop a last backslash that escapes nothing."""
+    return (len(regex) - len(regex.rstrip("\\"))) % 2 == 1
+
+
+def refuse(keyword: str, path: str, why: str) -> Unenforceable:
+    return Unenforceable(f"`{keyword}` at {path[-200:]} {why}.")
+
+
+def plain_keywords(schema: dict[str, Any], path: str) -> dict[str, Any]:
+    out = {key: schema[key] for key in ("type", "required", "pattern", "multipleOf", *BOUNDS, *COUNTS) if key in schema}
+    if not isinstance(required := out.get("required", []), list) or not all(isinstance(key, str) for key in required):
+        raise refuse("required", path, "must be a list of names")
+    if not isinstance(pattern := out.get("pattern", ""), str) or ends_in_escape(pattern):
+        raise refuse("pattern", path, "must be a regular expression")
+    for keyword in COUNTS:
+        if type(count := out.get(keyword, 0)) not in (int, float) or count < 0 or count % 1:
+            raise refuse(keyword, path, "must be a whole number, 0 or more")
+        if count > (limit := 2**31 - 1 if keyword.endswith("Length") else MAX_ITEMS):
+            raise refuse(keyword, path, f"is past the limit of {limit}. Lower it or leave it out")
+        out |= {keyword: int(count)} if keyword in out else {}
+    if out.get("minProperties", 0) > len(set(required)) + 1:  # a grammar can't keep a key from coming twice
+        raise refuse("minProperties", path, "may be at most one more than the number of `required` names")
+    if type(step := out.get("multipleOf", 1)) not in (int, float) or not 0 < step < 2**31 or step * 256 % 1:
+        why = "must be a positive whole number, or a binary fraction like 0.25: as floats, 0.3 is no multiple of 0.1"
+        raise refuse("multipleOf", path, why)
+    for keyword, inward in BOUNDS.items():
+        if not isinstance(bound := out.get(keyword, 0), int | float):  # draft 4's true and false are ints too
+            raise refuse(keyword, path, "must be a number")
+        if abs(bound) > LARGEST:
+            if bound * inward > 0:
+                raise refuse(keyword, path, f"leaves only numbers beyond the limit of {LARGEST:.0e}")
+            out[keyword] = math.copysign(LARGEST, bound)
+        elif float(bound) != bound:  # llguidance would round it either way
+            out[keyword] = math.nextafter(math.nextafter(bound, inward), inward)
+    return out
+
+
+def formats(schema: dict[str, Any], path: str) -> list[Schema]:
+    if not isinstance(name := schema.get("format", ""), str) or name in OTHER_FORMATS:
+        raise refuse("format", path, f"is not supported with this value. Use `pattern`, or {', '.join(FORMATS)}")
+    return [NARROWER.get(name, {"format": name})] if name in FORMATS else []
+
+
+def exact(value: Any, keyword: str, path: str) -> Any:
+    if type(value) is int and abs(value) > 2**53:
+        raise refuse(keyword, path, "has an integer beyond 2^53, which would lose digits. Make it a string")
+    if isinstance(value, str) and re.search(r"[\x00-\x07\x0b\x0e-\x1f\x7f]", value):
+        raise refuse(keyword, path, "has a control character that needs a \\u escape. Leave it out")
+    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        exact(part, keyword, path)
+    return value

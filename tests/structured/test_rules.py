@@ -160,6 +160,7 @@ def test_any_schema_is_refused_or_enforced(schema):
         ("properties", dict.fromkeys(map(str, range(1001)), True)),
         ("maxItems", 10**9),
         ("minLength", -1),
+        ("minimum", 1e19),
         ("const", 2**53 + 1),
         ("enum", ["\x01"]),
         ("required", True),
@@ -170,6 +171,12 @@ def test_any_schema_is_refused_or_enforced(schema):
 )
 def test_a_keyword_that_is_not_enforced_is_named(keyword, value):
     assert keyword in refusal(json_rule, record(a={"type": "array", "items": {keyword: value}}))
+
+
+RECURSIVE_UNION = {
+    "oneOf": [{"$ref": "#/$defs/box"}, {"type": "object", "properties": {"is": {"const": "toy"}}}],
+    "$defs": {"box": {"type": "object", "properties": {"is": {"const": "box"}, "in": {"$ref": "#"}}}},
+}
 
 
 @pytest.mark.parametrize(
@@ -183,6 +190,9 @@ def test_a_keyword_that_is_not_enforced_is_named(keyword, value):
         ({"$schema": "http://json-schema.org/draft-04/schema#", "const": 1}, "1", "2"),
         ({"prefixItems": [SMALL], "additionalItems": False}, "[1]", '["a"]'),
         ({"type": "integer", "maximum": 2**60 - 1}, str(2**59), str(2**60)),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, str(-(2**62)), str(2**63)),
+        ({"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}, "-1.5", "4e38"),
+        (RECURSIVE_UNION, '{"is":"box","in":{"is":"toy"}}', '{"is":"box","in":{}}'),
         ({"oneOf": [{"const": 1}, {"const": 2}]}, "2", "3"),
         (SCHEMAS["pydantic's tagged union"], '{"pet":{"kind":"cat","lives":1}}', '{"pet":{"lives":1}}'),
     ],
