@@ -27,6 +27,7 @@ x-worker-environment: &worker-environment
   BATON_MAX_CONTEXT:
   BATON_LOG_LEVEL:
   BATON_LOG_FORMAT:
+  BATON_SHUTDOWN_TIMEOUT: "30"
 
 services:
   # Keeps the secrets in a volume, and makes up those that are not set.

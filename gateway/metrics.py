@@ -25,6 +25,7 @@ COUNTERS = {
     "prefix_cache_queries": ("prefix_queries", "Tokens looked up in the prefix cache."),
     "prefix_cache_hits": ("prefix_hits", "Tokens found in the prefix cache."),
     "num_preemptions": ("preemptions", "Sequences sent back to the queue for lack of KV cache."),
+    "out_of_memory_steps": ("out_of_memory", "Steps that ran out of memory."),
     "spec_decode_num_draft_tokens": ("guessed_tokens", "Tokens guessed by prompt look-up."),
     "spec_decode_num_accepted_tokens": ("accepted_tokens", "Guessed tokens that were right."),
     "engine_steps": ("steps", "Forward passes."),

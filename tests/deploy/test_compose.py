@@ -90,7 +90,7 @@ def test_each_gpu_gets_a_worker(services, count):
     for worker in map(found.get, gpus(found)):
         assert (settings_of(worker).model, settings_of(worker).devices) == ("owner/model", "cuda:0")
         given = {name: value for name, value in worker["environment"].items() if value}
-        assert given == {"BATON_WORKER_SECRET": "secret", "HF_TOKEN": "token"}
+        assert given == {"BATON_WORKER_SECRET": "secret", "HF_TOKEN": "token", "BATON_SHUTDOWN_TIMEOUT": "30"}
         assert "models" in [volume["source"] for volume in worker["volumes"]]
         assert worker["restart"] == "unless-stopped"
         assert int(worker["stop_grace_period"].removesuffix("s")) > ServerSettings().shutdown_timeout
@@ -133,6 +133,7 @@ def test_a_config_becomes_groups_whose_gpus_count_from_zero(services, tmp_path):
         assert mounts[settings_of(worker).model] == settings_of(worker).served_name == str(folder)
         assert int(worker["environment"]["OMP_NUM_THREADS"]) == max(1, os.cpu_count() // 2)
         assert worker["environment"]["BATON_LOG_FORMAT"] == "json"
+        assert worker["environment"]["BATON_SHUTDOWN_TIMEOUT"] == "100"
     gateway = found["gateway"]
     assert (gateway["ports"][0]["published"], gateway["stop_grace_period"]) == ("9000", "1m55s")
     assert gateway["environment"]["TEAM_KEY"] == "ours"

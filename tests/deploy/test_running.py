@@ -55,6 +55,9 @@ def project(tmp_path_factory):
             project.wait_until_healthy("worker-cpu", worker)
             project.wait_until_healthy("gateway", gateway)
             yield project
+            for service in (gateway, worker):  # as `docker compose down` does
+                service.process.terminate()
+                assert service.process.wait(int(services["gateway"]["stop_grace_period"].removesuffix("s"))) == 0
 
 
 def chat(url, key, model=DEFAULT_MODEL, text="What is the capital of France?", **options):
@@ -69,6 +72,16 @@ def test_the_first_start_makes_a_key_and_streams_an_answer(project):
     with pytest.raises(openai.AuthenticationError):
         chat(project.url, "a-guess")
     assert httpx.get(f"http://127.0.0.1:{project.ports['8001']}/handshake", trust_env=False).status_code == 401
+
+
+def test_without_torch_the_gateway_checks_a_schema_and_calls_a_tool(project):
+    schema = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
+    tools = [
+        {"type": "function", "function": {"name": "visit", "parameters": schema | {"additionalProperties": False}}}
+    ]
+    choice = {"type": "function", "function": {"name": "visit"}}
+    reply = chat(project.url, project.key, tools=tools, tool_choice=choice, temperature=0, max_tokens=60)
+    assert json.loads(reply.choices[0].message.tool_calls[0].function.arguments) == {"city": "Paris"}
 
 
 def test_health_checks_fail_until_there_is_a_worker(project):

@@ -44,6 +44,7 @@ x-worker-environment: &worker-environment
   BATON_MAX_CONTEXT:
   BATON_LOG_LEVEL:
   BATON_LOG_FORMAT:{{ ' "${BATON_LOG_FORMAT:-json}"' if json_logs }}
+  BATON_SHUTDOWN_TIMEOUT: "{{ shutdown_timeout }}"
 
 services:
   # Keeps the secrets in a volume, and makes up those that are not set.
@@ -174,6 +175,7 @@ def render(workers: list[Worker], server: ServerSettings, address: str, config: 
         workers=workers,
         on_cpu=not any(worker.gpus for worker in workers),
         grace=math.ceil(server.shutdown_timeout) + STOP_MARGIN,
+        shutdown_timeout=f"{server.shutdown_timeout:g}",
         address=address,
         port=server.port,
         json_logs=server.log_format == "json",
