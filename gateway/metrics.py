@@ -109,10 +109,10 @@ class WorkerSeries(Collector):
     def collect(self) -> Iterator[Metric]:
         labels = ["worker", "model_name"]
         workers = {(worker.id, worker.names[0] if worker.names else ""): worker for worker in self.fleet.workers}
-        up = GaugeMetricFamily("baton_worker_up", "1 if the worker is ready.", labels=labels)
+        up = GaugeMetricFamily("baton_worker_up", "1 if the worker takes new requests.", labels=labels)
         restarts = CounterMetricFamily("baton_worker_restarts", "Restarts by this gateway.", labels=labels)
         for values, worker in workers.items():
-            up.add_metric(values, worker.state == "ready")
+            up.add_metric(values, worker.serving)
             restarts.add_metric(values, worker.restarts)
         yield from (up, restarts)
         # A zero from a worker that is only cut off would read as a reset.

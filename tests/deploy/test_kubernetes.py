@@ -9,6 +9,7 @@ import yaml
 
 from gateway.cli.main import main
 from gateway.config import ServerSettings
+from gateway.fleet.discovery import parse_source
 from tests.support.programs import program
 from tests.support.servers import ROOT
 
@@ -82,7 +83,8 @@ def test_ports_and_grace_agree_with_the_command(objects, name):
 
 
 def test_gateways_find_workers_and_prometheus_finds_gateways(objects):
-    assert parsed(objects, "gateway")["urls"] == (f"dns+http://workers:{parsed(objects, 'worker')['port']}",)
+    (source,) = parsed(objects, "gateway")["urls"]
+    assert parse_source(source) == f"dns+http://workers:{parsed(objects, 'worker')['port']}"
     files = objects["ConfigMap", pod(objects, "prometheus")["spec"]["volumes"][0]["configMap"]["name"]]["data"]
     config = yaml.safe_load(files["prometheus.yml"])
     assert [files[name] for name in config["rule_files"]] == [(ROOT / "deploy/prometheus/alerts.yml").read_text()]

@@ -84,6 +84,12 @@ def test_without_torch_the_gateway_checks_a_schema_and_calls_a_tool(project):
     assert json.loads(reply.choices[0].message.tool_calls[0].function.arguments) == {"city": "Paris"}
 
 
+def test_the_image_serves_the_console_and_runs_baton_status(project):
+    assert httpx.get(project.url, trust_env=False).headers["content-type"].startswith("text/html")
+    done = project.exec("gateway", "baton", "with-secrets", "/secrets", "status", "--url=http://gateway:8000")
+    assert done.returncode == 0 and "ready" in done.stdout, done.stderr
+
+
 def test_health_checks_fail_until_there_is_a_worker(project):
     gateway, worker = project.early_checks
     assert (gateway.returncode, worker.returncode) == (1, 1)
