@@ -35,12 +35,9 @@ def replan(request: PlanRequest) -> Plan:
     """The same plan as on an empty machine, with the figures that say what can load beside the running workers."""
     machine = _Machine(request.held)
     workers = _workers(request, machine, weights=True)
-    footprints = [
-        {name: _footprint(worker, machine.memory(name), machine) for name in worker.devices if name in request.held}
-        for worker in workers
-    ]
-    free = {name: machine.memory(name).free - request.held[name] for each in footprints for name in each}
-    return Plan(launches=_launches(workers, alone=False), footprints=footprints, free=free)
+    footprints = [{name: _footprint(worker, name, machine) for name in worker.devices} for worker in workers]
+    capacity = {name: machine.memory(name).free for name in request.held}
+    return Plan(launches=_launches(workers, alone=False), footprints=footprints, capacity=capacity)
 
 
 def _workers(request: PlanRequest, machine: "_Machine", weights: bool) -> list["_Worker"]:
@@ -69,7 +66,7 @@ class _Machine:
     """Asks about each device once, and only if it must. What our own workers hold counts as free."""
 
     def __init__(self, held: dict[str, int]) -> None:
-        self._held = held
+        self.held = held
         self.describe = cache(lambda name: self._vacated(inventory.describe(name)))
 
     def memory(self, name: str) -> Device:
@@ -77,7 +74,7 @@ class _Machine:
         return self._vacated(Device(name, *host.memory())) if name == "cpu" else self.describe(name)
 
     def _vacated(self, device: Device) -> Device:
-        return replace(device, free=min(device.total, device.free + self._held.get(device.name, 0)))
+        return replace(device, free=min(device.total, device.free + self.held.get(device.name, 0)))
 
     @cached_property
     def gpus(self) -> list[str]:
@@ -196,14 +193,18 @@ def _claim(worker: _Worker, device: Device, machine: _Machine) -> budget.Claim:
     return budget.Claim(full - wish, most, wish)
 
 
-def _footprint(worker: _Worker, device: Device, machine: _Machine) -> Footprint:
+def _footprint(worker: _Worker, name: str, machine: _Machine) -> Footprint:
     """With less room than this, a worker would start with a smaller KV cache, and keep it."""
     settings = worker.job.settings
-    size = budget.budget(device, settings, worker.memory.get(device.name))
+    limit = budget.stated_limit(settings, name, machine.memory(name).total) if settings.max_memory else None
+    if name not in machine.held:
+        return Footprint(size=0, limit=limit)
+    device = machine.memory(name)
+    size = budget.budget(device, settings, worker.memory.get(name))
     claim = _claim(worker, device, machine)
     if device.kind == "cpu":  # its KV cache doesn't fill the memory, and a full context is seldom as large as weights
         size = min(size, claim.need + claim.wish + (0 if settings.kv_memory else worker.job.files.model.weight_bytes))
-    return Footprint(size=claim.capped(size), limit=budget.stated_limit(settings, device.name, device.total))
+    return Footprint(size=claim.capped(size), limit=limit)
 
 
 def _launch(worker: _Worker, alone: bool) -> Launch:

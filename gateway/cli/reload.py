@@ -6,6 +6,7 @@ import click
 import httpx
 import orjson
 
+from gateway.cli.remote import RemoteError, printable
 from gateway.reload import summary
 from workers.protocol.transport import clean_secret, is_loopback
 
@@ -33,7 +34,7 @@ def reload(url: str, admin_key: str | None) -> None:
         raise click.ClickException(message) from None
     except (ValueError, TypeError, KeyError):
         raise click.ClickException(f"What answers at {url} is not a Baton gateway. Check --url.") from None
-    click.echo(outcome)
+    click.echo(printable(outcome))
 
 
 def _follow(url: str, key: str | None) -> str:
@@ -54,9 +55,9 @@ def _follow(url: str, key: str | None) -> str:
                     raise _failure(event)
                 if "progress" not in event:
                     return summary(event)
-                click.echo(event["progress"], err=True)
+                click.echo(printable(event["progress"]), err=True)
     raise ValueError("it gave no outcome")
 
 
-def _failure(body: Any) -> click.ClickException:
-    return click.ClickException(body["error"]["message"])
+def _failure(body: Any) -> RemoteError:
+    return RemoteError(body["error"]["message"])

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from gateway.errors import ApiError
 from gateway.fleet.attempts import call
-from gateway.fleet.client import WorkerClient, WorkerLost
+from gateway.fleet.client import Unreached, WorkerClient, WorkerLost
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.worker import Worker
 from gateway.text.tokenizer import Tokenizer
@@ -94,7 +94,7 @@ class Monitor:
             if worker.state != "loading":
                 self._lose(worker, f"it has not answered for {self.timeout:g} seconds", stuck=True)
         except (WorkerLost, ApiError, ValidationError) as error:
-            if worker.signalled and not worker.load:
+            if worker.signalled and not worker.load and isinstance(error, Unreached):
                 worker.mark_down("it has drained")
             else:
                 self._lose(worker, str(error))

@@ -21,10 +21,10 @@ def held(crew: Iterable[LocalWorker]) -> dict[str, int]:
 
 
 class Room:
-    def __init__(self, free: dict[str, int], crew: list[LocalWorker]) -> None:
-        """`free` is as of now. `crew` is the live list, so the room follows the workers that start and stop."""
+    def __init__(self, capacity: dict[str, int], crew: list[LocalWorker]) -> None:
+        """`crew` is the live list, so the room follows the workers that start and stop."""
         self._crew = crew
-        self._capacity = {device: size + held(crew).get(device, 0) for device, size in free.items()}
+        self._capacity = capacity
 
     def lacking(self, order: Order, outgoing: list[LocalWorker], pending: list[Order]) -> set[str]:
         """The devices that have too little room for `order`, which is among `pending`."""

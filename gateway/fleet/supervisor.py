@@ -49,9 +49,9 @@ class Supervisor:
         wanted = {model.served_name: (model, stamps[model.served_name]) for model in models}
         same = [each for each in self._crew if wanted.get(each.order.name) == (each.order.model, each.order.stamp)]
         orders: list[Order] = []
-        free: dict[str, int] = {}
+        capacity: dict[str, int] = {}
         if wanted.keys() - {each.order.name for each in same}:
-            orders, free = await self._plan(models, stamps, same)
+            orders, capacity = await self._plan(models, stamps, same)
 
         kept: dict[LocalWorker, Order] = {}
         new = []
@@ -62,7 +62,7 @@ class Supervisor:
             else:
                 new.append(order)
         old = [each for each in self._crew if each not in kept and each not in same]
-        swap = Swap(self._monitor, self._crew, self._start, Room(free, self._crew))
+        swap = Swap(self._monitor, self._crew, self._start, Room(capacity, self._crew))
         await swap.run(new, old, kept, patience, commit)
         for local, order in kept.items():
             local.order = replace(local.order, model=order.model)
@@ -70,7 +70,7 @@ class Supervisor:
     async def _plan(
         self, models: list[ModelSettings], stamps: dict[str, str], same: list[LocalWorker]
     ) -> tuple[list[Order], dict[str, int]]:
-        """An order for every worker, and each busy device's free bytes."""
+        """An order for every worker, and the bytes that each device in use has for our workers."""
         unchanged = {each.order.name for each in same}
         say(f"Fetching {', '.join(model.model for model in models if model.served_name not in unchanged)}")
         launches = [each.order.launch for each in same]
@@ -80,7 +80,7 @@ class Supervisor:
             Order(by_name[launch.settings.served_name], stamps[launch.settings.served_name], launch, footprint)
             for launch, footprint in zip(plan.launches, plan.footprints, strict=True)
         ]
-        return orders, plan.free
+        return orders, plan.capacity
 
     def _start(self, order: Order, listed: bool = False, insists: bool = False) -> LocalWorker:
         fleet = self._monitor.fleet

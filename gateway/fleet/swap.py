@@ -100,6 +100,8 @@ class Swap:
                 if not restoring:
                     raise
                 self._lost.append(f"{order.name} could not be restored, and is being tried again: {error}")
+            if outage.names and pending:  # requests may be waiting for it
+                self._admit()
 
     def _in_the_way(
         self, order: Order, pending: list[Order], old: list[LocalWorker], kept: dict[LocalWorker, Order]

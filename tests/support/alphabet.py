@@ -12,6 +12,7 @@ import threading
 import time
 
 from workers.app import Service, WorkerApp
+from workers.devices.host import memory
 from workers.engine.cache import KVCache
 from workers.engine.encoder import Batcher, EncoderEngine
 from workers.engine.loop import Engine
@@ -77,13 +78,15 @@ def service(model, context=ENDLESS + 9, size=0):
 def start(launch):
     """Stands in for `workers.model.startup.start` under `baton serve`. The folder's name says which model it is.
 
-    It loads for as long as the folder has a file named `slow`, and fails if it has one named `broken`.
+    It loads for as long as the folder has a file named `slow`, and fails if it has one named `broken`. It says
+    that it holds 1 GiB or, with a file named `greedy`, all that it may, as on a GPU.
     """
     while (launch.folder / "slow").exists():
         time.sleep(0.02)
     if (launch.folder / "broken").exists():
         raise StartupError(f"The weights in {launch.folder.name} are broken.")
-    return service(launch.folder.name, launch.settings.max_context or ENDLESS + 9, size=2**30)
+    size = launch.memory.get("cpu", memory()[1]) if (launch.folder / "greedy").exists() else 2**30
+    return service(launch.folder.name, launch.settings.max_context or ENDLESS + 9, size)
 
 
 def main(model="lower", host="127.0.0.1", port=0, grace=300, abandon=ABANDON_SECONDS):

@@ -1,4 +1,4 @@
-"""Starting, failing to start, and stopping."""
+"""Starting, failing to start, swapping and stopping, with real models."""
 
 import os
 import re
@@ -9,6 +9,8 @@ import openai
 import psutil
 import pytest
 
+from tests.support.fleets import Traffic, Wrapped, unshare
+from tests.support.models import greedy, random_prompt, save_tiny
 from tests.support.servers import Process, Server, baton, eventually
 
 posix = pytest.mark.skipif(not psutil.POSIX, reason="needs signals")
@@ -85,6 +87,35 @@ def test_the_only_worker_is_killed_again_and_again_and_then_frozen_as_its_gatewa
             worker.suspend()
         server.process.kill()
         eventually(lambda: gone(worker))
+
+
+def test_a_reload_follows_a_link_to_new_weights_with_no_failed_request(tmp_path):
+    prompt, link = random_prompt(9), tmp_path / "current"
+    old, new = (greedy(save_tiny(tmp_path / str(seed), seed=seed), prompt, 12) for seed in (0, 1))
+    body = {"prompt": prompt, "max_tokens": 12, "temperature": 0, "ignore_eos": True}
+    link.symlink_to(tmp_path / "0")
+    with Server("serve", link, "--devices", "cpu", "--dtype", "float32", "--max-memory", "1GiB") as server:
+
+        def text(ids):
+            return server.post("/v1/completions", prompt=ids, max_tokens=0, echo=True)["choices"][0]["text"]
+
+        expected = [text(prompt + ids).removeprefix(text(prompt)) for ids in (old, new)]
+        with Traffic(server, **body) as traffic:
+            link.unlink()
+            link.symlink_to(tmp_path / "1")
+            result = baton("reload", "--url", server.url)
+        assert result.returncode == 0 and "worker-0 is draining to make room" in result.stderr, result.stderr
+        assert list(dict.fromkeys(traffic.texts)) == expected
+
+
+@pytest.mark.parametrize("command", [["worker", "--devices", "cpu"], ["gateway", "--worker", "127.0.0.1:1"]])
+def test_sigterm_ends_process_1_of_a_container(tiny, command):
+    under = unshare("--pid", "--kill-child", "--mount-proc")
+    with Wrapped(under, "gateway", *command, "--port", 0, env={"BATON_MODEL": str(tiny)}) as container:
+        container.wait_for("Worker ready|Listening on")
+        (first,) = psutil.Process(container.process.pid).children()
+        first.terminate()
+        assert container.process.wait(60) == 0, container.log
 
 
 def test_the_halves_apart_with_a_secret_and_a_key(tiny):

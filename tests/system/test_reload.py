@@ -163,7 +163,7 @@ def test_without_room_for_both_workers_are_replaced_in_turn_and_restored_on_fail
             site.mark("backwards", "broken")
             site.write(TIGHT, b="lower", c="backwards")  # the first has taken over by the time the second fails
             assert "broken" in reload(server, 409)
-        assert "Going back to the old config" in server.log
+        assert "to make room for b" in server.log.partition("Going back to the old config")[2]
         assert [(each["state"], each["fingerprint"]) for each in server.workers] == [("ready", "upper")] * 2
         assert len(children(server)) == 2
 
@@ -191,6 +191,15 @@ def test_the_only_worker_finishes_its_answers_while_new_requests_wait(site, pool
         broken.unlink()
         eventually(lambda: server.http.get("/ready").status_code == 200)
         assert says(server) == "ABC"
+
+
+def test_a_model_that_fills_its_device_makes_room_for_another(site):
+    site.mark("lower", "greedy")
+    site.write(a="lower")
+    with site.serve() as server, Traffic(server, model="a"):
+        site.write(a="lower", b="upper")
+        outcome = reload(server)
+        assert (outcome["stopped"], len(outcome["started"]), says(server, "b")) == (["worker-0"], 2, "ABC")
 
 
 def test_the_same_weights_take_an_answer_over_unless_their_context_is_too_short(site, pool):

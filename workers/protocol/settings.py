@@ -183,16 +183,14 @@ class PlanRequest(BaseModel):
 class Footprint(BaseModel):
     """What a worker is expected to take of one device."""
 
-    size: int
+    size: int  # 0 where no worker runs now, since it decides nothing there
     limit: int | None  # from --max-memory
 
 
 class Plan(BaseModel):
-    """The figures cover only the devices that running workers hold."""
-
     launches: list[Launch]
     footprints: list[dict[str, Footprint]] = []  # one for each launch
-    free: dict[str, int] = {}
+    capacity: dict[str, int] = {}  # for each device that running workers hold, what would be free without them
 
 
 def _device(name: str, others: str = "") -> str:
