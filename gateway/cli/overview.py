@@ -39,7 +39,8 @@ def overview(url: str, status: Json) -> str:
 
 def _row(worker: Json) -> list[str]:
     dtype = worker.get("quantization") or worker["dtype"]
-    cache = f"{worker['kv_usage']:.0%} of {worker['kv_tokens']:,}" if worker.get("kv_tokens") else None
+    has_cache = worker.get("kv_tokens") and worker["state"] in ("ready", "draining")
+    cache = f"{worker['kv_usage']:.0%} of {worker['kv_tokens']:,}" if has_cache else None
     cells = [worker["id"], worker["state"], worker["model"], dtype, worker["running"], worker["waiting"], cache]
     return ["-" if cell is None else str(cell) for cell in [*cells, worker["restarts"]]]
 

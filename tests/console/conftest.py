@@ -11,8 +11,8 @@ from tests.support.servers import Server
 
 @pytest.fixture(scope="session")
 def spare_workers():
-    """Two, since one test kills one."""
-    with ScriptedWorker(0.003) as first, ScriptedWorker(0.003) as second:
+    """Two, since one test kills one. Their template is a reasoning model's."""
+    with ScriptedWorker(0.003, "qwen3") as first, ScriptedWorker(0.003, "qwen3") as second:
         yield [first, second]
 
 

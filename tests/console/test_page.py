@@ -53,6 +53,17 @@ def test_a_chat_keeps_its_history_and_an_instruction_goes_alone(tab, keyed):
     assert contents(send(page, "«Anew»")) == [("user", "«Anew»")]
 
 
+def test_reasoning_is_folded_and_stays_out_of_the_history(tab, keyed):
+    page = tab(keyed.url)
+    send(page, "«<think>Let me see.</think>Four.»")
+    expect(answer(page)).to_have_text("Four.")
+    thoughts = page.locator(".reasoning").get_by_text("Let me see.")
+    expect(thoughts).to_be_hidden()
+    page.locator("summary").press("Enter")
+    expect(thoughts).to_be_visible()
+    assert contents(send(page, "Why?"))[1] == ("assistant", "Four.")
+
+
 def test_the_settings_reach_the_worker_and_outlast_a_reload(tab, keyed):
     page = tab(keyed.url)
     assert send(page, "«a»").keys() == {"model", "messages", "stream", "stream_options"}
@@ -72,10 +83,10 @@ def test_the_settings_reach_the_worker_and_outlast_a_reload(tab, keyed):
     button(page, "Settings").click()
     button(page, "Retry").click()
     expect(page.get_by_label("Maximum tokens")).to_be_focused()  # shown again, since it can't be sent
-    page.get_by_label("Maximum tokens").fill("19")
+    page.get_by_label("Maximum tokens").fill("30")
     button(page, "Retry").click()
     expect(answer(page)).to_contain_text('{"temperature":0.0')
-    expect(page.locator(".figures")).to_contain_text("Reached the token limit · 19 tokens")
+    expect(page.locator(".figures")).to_contain_text("Reached the token limit · 30 tokens")
 
 
 def test_stop_ends_the_work_and_retry_starts_again_all_by_keyboard(tab, keyed):

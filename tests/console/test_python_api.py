@@ -13,8 +13,9 @@ import pytest
 
 from gateway import StartupError, serve
 from tests.support.console import KEY
-from tests.support.models import greedy, random_prompt, save_tiny
+from tests.support.models import greedy, save_tiny
 from tests.support.servers import environment, eventually
+from tests.support.tokenizers import EOS, sentencepiece_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,11 @@ def family():
 
 
 def test_it_serves_from_a_thread_that_has_ended_and_stops_within_an_event_loop(tiny, monkeypatch, tmp_path):
-    (folder, model), prompt, others = tiny, random_prompt(12), family()
+    (folder, model), tokenizer, others = tiny, sentencepiece_tokenizer(), family()
+    messages = [{"role": "user", "content": "Hello"}]
+    prompt = tokenizer.apply_chat_template(messages, return_dict=False)
+    pieces = tokenizer.convert_ids_to_tokens(greedy(model, prompt, 6, eos_token_id=EOS))
+    expected = tokenizer.convert_tokens_to_string([piece for piece in pieces if piece not in (None, "</s>")])
     monkeypatch.setenv("BATON_NAME", "overridden")
     monkeypatch.setenv("BATON_LOG_LEVEL", "warning")
     config = tmp_path / "baton.toml"
@@ -55,12 +60,8 @@ def test_it_serves_from_a_thread_that_has_ended_and_stops_within_an_event_loop(t
                 process.send_signal(signal.SIGINT)  # as when a notebook's cell is interrupted
             await asyncio.sleep(0.5)
             assert [(each.id, each.max_model_len) for each in client.models.list()] == [("tiny", 64)]
-            options = {"model": "tiny", "max_tokens": 6, "extra_body": {"ignore_eos": True}}
-            sampled = client.completions.create(prompt=prompt, **options).choices[0].text
-            whole = client.completions.create(
-                model="tiny", prompt=prompt + greedy(model, prompt, 6), max_tokens=0, echo=True
-            )
-            assert sampled and whole.choices[0].text.endswith(sampled)
+            reply = client.chat.completions.create(model="tiny", messages=messages, max_tokens=6)
+            assert reply.choices[0].message.content == expected != ""
             with pytest.raises(openai.AuthenticationError):
                 client.with_options(api_key="wrong").models.list()
         return started

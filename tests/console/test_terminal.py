@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 
+import click
 import pytest
 from click.testing import CliRunner
 
@@ -37,6 +38,8 @@ def test_a_prompt_and_piped_input_give_one_plain_answer(run):
         assert (result.exit_code, result.stdout, result.stderr) == (0, f"{answer}\n", "")
     got = json.loads(run("chat", "SAMPLING?", "--temperature", "0", "--top-k", "3", "--top-p", "0.5").stdout)
     assert (got["temperature"], got["top_k"], got["top_p"]) == (0, 3, 0.5)
+    thought = run("chat", "«<think>Hm</think>Four»")
+    assert (thought.stdout, click.unstyle(thought.stderr)) == ("Four\n", "Hm\n")
     assert "token limit" in run("chat", "count", "--max-tokens", "3").stderr
 
 

@@ -23,13 +23,13 @@ export function showFleet(status) {
 function plots({ time: now, workers }, events, rates) {
   const marks = events.map(([first]) => first.time).filter((time) => time > now - WINDOW);
   const latency = (title, name) => {
-    const points = samples.map((sample) => [sample.time, sample[name]]);
-    const value = points.findLast(([, each]) => each !== null)?.[1] ?? null;
-    return plot({ title, value, format: duration, series: [{ color: "var(--accent)", points }], marks, now });
+    const points = samples.map((sample) => [sample.time, sample[name]]).filter(([, each]) => each !== null);
+    const value = points.at(-1)?.[1] ?? null;
+    return plot({ title, value, format: duration, series: [{ color: "var(--muted)", points }], marks, now });
   };
   const series = workers.map((worker, index) => ({
     color: color(index),
-    points: samples.map((sample) => [sample.time, sample.rates.get(worker.id) ?? null]),
+    points: samples.filter(({ rates }) => rates.has(worker.id)).map(({ time, rates }) => [time, rates.get(worker.id)]),
   }));
   const value = [...rates.values()].reduce((sum, each) => sum + each, 0);
   const format = (each) => `${rate(each)} tokens/s`;

@@ -3,14 +3,15 @@
 import { h, svg } from "./dom.js";
 
 export const WINDOW = 60; // seconds
+const GAP = 8; // seconds between two points that no line joins
 const [WIDTH, HEIGHT] = [600, 100]; // stretched to fit
 
 /**
- * Each of `series` is {color, points}, and a point is [time, value], where a null value is a gap.
+ * Each of `series` is {color, points}, and a point is [time, value].
  * `marks` are the times of failovers.
  */
 export function plot({ title, value, format, series, marks, now, filled }) {
-  const top = roundUp(Math.max(0, ...series.flatMap(({ points }) => points.map(([, each]) => each ?? 0))));
+  const top = roundUp(Math.max(0, ...series.flatMap(({ points }) => points.map(([, each]) => each))));
   const x = (time) => (WIDTH * (1 - (now - time) / WINDOW)).toFixed(1);
   const y = (each) => (HEIGHT * (1 - each / (top || 1))).toFixed(1);
   const shapes = series.flatMap(({ color, points }) =>
@@ -34,12 +35,12 @@ export function plot({ title, value, format, series, marks, now, filled }) {
 
 /** The stretches between gaps. */
 function runs(points) {
-  const all = [[]];
-  for (const point of points) {
-    if (point[1] === null) all.push([]);
-    else all.at(-1).push(point);
-  }
-  return all.filter((run) => run.length);
+  const all = [];
+  points.forEach((point, index) => {
+    if (!index || point[0] - points[index - 1][0] > GAP) all.push([]);
+    all.at(-1).push(point);
+  });
+  return all;
 }
 
 function roundUp(number) {

@@ -9,12 +9,10 @@ let previous = null;
 
 export function record(status) {
   const seconds = previous ? status.time - previous.time : 0;
-  if (seconds > 0.25) samples.push(seconds < MAX_GAP ? compare(previous, status, seconds) : gap(status));
-  if (!previous || Math.abs(seconds) > 0.25) previous = status;
+  if (seconds > 0 && seconds < MAX_GAP) samples.push(compare(previous, status, seconds));
+  previous = status;
   while (samples.length && samples[0].time < status.time - WINDOW) samples.shift();
 }
-
-const gap = ({ time }) => ({ time, rates: new Map(), firstToken: null, betweenTokens: null });
 
 function compare(before, after, seconds) {
   const tokens = (worker) => {
