@@ -43,7 +43,9 @@ def test_it_serves_from_a_thread_that_has_ended_and_stops_within_an_event_loop(t
     messages = [{"role": "user", "content": "Hello"}]
     prompt = tokenizer.apply_chat_template(messages, return_dict=False)
     pieces = tokenizer.convert_ids_to_tokens(greedy(model, prompt, 6, eos_token_id=EOS))
-    expected = tokenizer.convert_tokens_to_string([piece for piece in pieces if piece not in (None, "</s>")])
+    # By bytes: for one invalid byte, transformers replaces its valid neighbours too.
+    spelt = [bytes.fromhex(piece[3:5]) if piece.startswith("<0x") else piece.encode() for piece in filter(None, pieces)]
+    expected = b"".join(spelt).decode(errors="replace")
     monkeypatch.setenv("BATON_NAME", "overridden")
     monkeypatch.setenv("BATON_LOG_LEVEL", "warning")
     config = tmp_path / "baton.toml"
