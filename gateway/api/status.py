@@ -35,7 +35,7 @@ async def status(call: Call) -> Response:
     workers = [worker for worker in fleet.workers if names is None or any(name in names for name in worker.names)]
     if names is not None:
         names = [worker.names[0] for worker in workers]  # what series and failovers go by
-    loading = not fleet.workers or any(worker.state == "loading" for worker in fleet.workers)
+    loading = not fleet.workers or any(worker.phase == "loading" for worker in fleet.workers)
     body = {
         "ready": fleet.ready,
         "time": time.time(),
@@ -63,7 +63,7 @@ def _worker(worker: Worker) -> dict[str, Any]:
     entry = {
         "id": worker.id,
         "model": worker.names[0] if worker.names else None,
-        "state": worker.state,
+        "state": worker.phase,
         "reason": worker.reason,
         "pid": worker.pid,
         "restarts": worker.restarts,
