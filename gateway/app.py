@@ -103,8 +103,7 @@ class Endpoint:
             body = route.error_body(failure) if route.error_body else failure.body
             await json_reply(body, failure.status, failure.headers)(scope, receive, reply)
         finally:
-            if caller.tab is not None:
-                caller.tab.settle()
+            caller.held.close()
             _log(caller, scope, route, status)
 
     def _admit(self, caller: Caller, route: Route, method: str, headers: Headers) -> None:

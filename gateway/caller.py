@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from gateway.rates import Quota, Tab
@@ -31,6 +32,7 @@ class Caller:
     failovers: int = 0
     error: str | None = None  # the code of an error that came after the 200
     tab: Tab | None = None  # if its key's tokens are limited
+    held: ExitStack = field(default_factory=ExitStack)  # what it gives back when it ends
 
     def spend(self, prompt_tokens: int = 0, completion_tokens: int = 0) -> None:
         """Called as the work is done: once for the prompts, and then at every event."""

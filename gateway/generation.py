@@ -54,6 +54,8 @@ class Generation:
         self._caller.spend(prompt_tokens=self.usage.prompt_tokens)
         queue = iter(self.answers)
         self._tasks = [asyncio.create_task(self._work(queue)) for _ in range(min(len(self.answers), MAX_PARALLEL))]
+        if further := len(self._tasks) - 1:
+            self._caller.held.enter_context(self._services.admission.hold(self.model.name, self._caller.key, further))
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -147,7 +149,7 @@ class Generation:
             self._caller.failovers += 1
             self._metrics.failovers.labels(name).inc()
             self._services.handovers.append(Handover(time.time(), name, worker.id, len(answer.ids), str(error)))
-            log.info("An answer left %s after %d tokens: %s", worker.id, len(answer.ids), error)
+            log.info("Request %s left %s after %d tokens: %s", self._caller.id, worker.id, len(answer.ids), error)
 
         attempts = Attempts(self._services.fleet, fingerprint, name)
         await attempts.run(generate, choose, lost)

@@ -22,7 +22,6 @@ def permitted_names(fleet: Fleet, key: Key) -> list[str]:
 
 async def ready_model(fleet: Fleet, key: Key, name: str | None, tasks: Collection[Task]) -> Model:
     """As the fleet's, among the key's models. A reload during the wait may remove the name, or give it to another."""
-    name = permitted_model(fleet, key, name, tasks)
     try:
         model = await fleet.ready_model(name, tasks)
     except ApiError as error:

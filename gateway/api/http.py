@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationErro
 from pydantic_core import CoreSchema
 from starlette.responses import Response
 
-from gateway.api.access import estimate, ready_model
+from gateway.api.access import estimate, permitted_model, ready_model
 from gateway.api.limits import MAX_NESTING, check_shape, check_unparsed, fail_fast, too_deep
 from gateway.caller import Caller
 from gateway.errors import ApiError
@@ -67,13 +67,16 @@ class Call:
     async def model(self, name: str | None, tasks: Collection[Task]) -> Model:
         """The model that the request asks for, once one of its workers is ready. Its key must allow it."""
         caller, fleet = self.caller, self.services.fleet
-        if caller.key.models is None:
-            model = await fleet.ready_model(name, tasks)
-        else:
-            model = await ready_model(fleet, caller.key, name, tasks)
+        limited = caller.key.models is not None
+        if limited:
+            name = permitted_model(fleet, caller.key, name, tasks)
+        # Before any waiting or tokenising, so that those are bounded too and a refusal is quick.
+        caller.held.enter_context(self.services.admission.admit(fleet.model(name, tasks).name, caller.key))
+        model = await (ready_model(fleet, caller.key, name, tasks) if limited else fleet.ready_model(name, tasks))
         caller.model = model.name
         if (quota := caller.key.quota) and quota.tokens and caller.tab is None:
             caller.tab = quota.reserve(estimate(self._data or {}, len(self.content), model, quota.tokens.per_minute))
+            caller.held.callback(caller.tab.settle)
         return model
 
     async def read_ahead(self, kind: type[Body] | None) -> None:

@@ -18,7 +18,7 @@ class Admission:
     def __init__(self, fleet: Fleet, max_queue: int) -> None:
         self.max_queue = max_queue
         self._fleet = fleet
-        self._held: defaultdict[str, Counter[Key]] = defaultdict(Counter)  # answers, by model
+        self._held: defaultdict[str, Counter[Key]] = defaultdict(Counter)  # answers under way, by model
 
     @contextmanager
     def admit(self, model: str, key: Key) -> Iterator[None]:
@@ -30,11 +30,14 @@ class Admission:
     @contextmanager
     def hold(self, model: str, key: Key, answers: int) -> Iterator[None]:
         """For the further answers of a request that was admitted."""
-        self._held[model] += Counter({key: answers})
+        held = self._held[model]
+        held[key] += answers
         try:
             yield
         finally:
-            self._held[model] -= Counter({key: answers})
+            held[key] -= answers
+            if not held[key]:
+                del held[key]
 
     def _check(self, model: str, key: Key) -> None:
         held = self._held[model]

@@ -24,11 +24,6 @@ keys = [
 """
 
 
-class JsonServer(Server):
-    def wait_for(self, pattern):
-        return super().wait_for(pattern.replace(r"(\S+)\n", r'([^\s"]+)"'))
-
-
 @pytest.fixture(scope="session")
 def servers(tmp_path_factory):
     """They start side by side. `scripted` takes 10 ms a token, and `fast` no time."""
@@ -39,7 +34,7 @@ def servers(tmp_path_factory):
         fast = stack.enter_context(Process("tests.security.named_worker", "fast", "gpt-4o"))
         fast_url = fast.wait_for(r"(http://\S+)\n")[1]
         both = ("--worker", slow.url, "--worker", fast_url)
-        keyed = JsonServer("gateway", *both, "--config", config, env={"BOB_KEY": "sk-bob\n"}, wait=False)
+        keyed = Server("gateway", *both, "--config", config, env={"BOB_KEY": "sk-bob\n"}, wait=False)
         keyless = Server("gateway", "--worker", fast_url, "--client-timeout", 2, "--allowed-hosts", "llm.test")
         stack.enter_context(keyed), stack.enter_context(keyless)
         eventually(lambda: keyed.http.get("/v1/models/scripted", headers={"x-api-key": "sk-ann"}).is_success)

@@ -51,7 +51,7 @@ class Process:
         self.process.kill()
         self.process.wait()
         if kind:
-            print(self.log)
+            print(*[line for line in self.log.splitlines() if "status=200" not in line][-200:], sep="\n")
         self._log.unlink()
 
     @property
@@ -77,7 +77,7 @@ class Server(Process):
 
     def __enter__(self):
         try:
-            self.url = self.wait_for(r"Listening on (\S+)\n")[1]
+            self.url = self.wait_for(r"Listening on ([^\s\"]+)[\"\n]")[1]
             self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
             self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
             if self._wait:

@@ -30,21 +30,26 @@ def test_a_worker_whose_steps_stop_is_down_though_it_answers_http():
         assert "--step-timeout" in server.workers[0]["reason"]
 
 
-def test_a_request_that_kills_workers_is_given_up_before_it_has_killed_them_all():
+def test_a_request_that_kills_workers_is_given_up_and_its_batch_mates_complete():
     with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(ScriptedWorker()) for _ in range(4)]
+        workers = [stack.enter_context(ScriptedWorker(0.3)) for _ in range(4)]
         server = stack.enter_context(Server("gateway", *(f"--worker={worker.url}" for worker in workers)))
         server.wait_for_workers()
-        reply = server.http.post("/v1/completions", json={"prompt": "CRASH!"})
+        together = {"prompt_cache_key": "so that they meet again at each worker", "max_tokens": 20}
+        mates = [server.stream("/v1/completions", prompt=f"«{name} goes on»", **together) for name in "abc"]
+        texts = [next(mate)["choices"][0]["text"] for mate in mates]
+        reply = server.http.post("/v1/completions", json={"prompt": "CRASH!", **together})
         assert (reply.status_code, reply.json()["error"]["code"]) == (500, "worker_lost")
-        eventually(lambda: sum(worker.process.poll() is None for worker in workers) == 1)
-        assert server.post("/v1/completions", prompt="«ok»")["choices"][0]["text"] == " ok"
+        for name, text, mate in zip("abc", texts, mates, strict=True):
+            assert text + "".join(chunk["choices"][0]["text"] for chunk in mate) == f" {name} goes on"
+        assert server.metric("failovers_total") >= 2 + len(mates)
+        assert sum(worker.process.poll() is None for worker in workers) == 1
 
 
 def test_a_stopping_gateway_finishes_short_answers_and_fails_long_ones_in_openais_form():
     with (
         ScriptedWorker(0.02) as worker,
-        Server("gateway", "--worker", worker.url) as server,
+        Server("gateway", "--worker", worker.url, "--shutdown-timeout", 8) as server,
         ThreadPoolExecutor() as pool,
     ):
         plain = pool.submit(server.http.post, "/v1/completions", json={"prompt": "count", "max_tokens": 4000})

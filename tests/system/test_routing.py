@@ -7,8 +7,8 @@ import socket
 import pytest
 
 from gateway.errors import ApiError
-from gateway.fleet.attempts import call
-from gateway.fleet.client import WorkerClient
+from gateway.fleet.attempts import Attempts, call
+from gateway.fleet.client import Drained, WorkerClient, WorkerLost
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.routing import Router, blocks
 from gateway.fleet.worker import Worker
@@ -109,6 +109,45 @@ def test_workers_that_were_already_dead_are_not_blamed_on_the_request():
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         asyncio.run(main(deaf.getsockname()[1]))
+
+
+def test_only_attempts_without_progress_count_and_suspects_take_turns():
+    async def main():
+        fleet = Fleet(60)
+        worker, suspects = add(fleet, "a"), []
+
+        async def outcome(*losses):
+            attempts, losses, alone = Attempts(fleet, "old", None), list(losses), []
+
+            async def job(worker, client):
+                alone.append(attempts.alone)
+                suspects.append(attempts.alone)
+                assert sum(suspects) <= 1
+                await asyncio.sleep(0)
+                suspects.remove(attempts.alone)
+                if losses and (loss := losses.pop(0)) == "after a token":
+                    attempts.made_progress()
+                    raise WorkerLost
+                if len(alone) <= count:
+                    raise loss
+
+            def revive(*_):
+                worker.state = "ready"
+
+            count = len(losses)
+            with contextlib.suppress(ApiError):
+                await attempts.run(job, on_loss=revive)
+                return alone
+            worker.state = "ready"
+            return "failed"
+
+        assert await outcome(*[Drained] * 9, *["after a token"] * 9) == [False] * 19
+        assert await outcome(WorkerLost, WorkerLost, WorkerLost) == "failed"
+        assert await outcome(WorkerLost, WorkerLost, "after a token", WorkerLost) == [False, False, True, False, False]
+        together = await asyncio.gather(*(outcome(WorkerLost, WorkerLost) for _ in range(3)))
+        assert together == [[False, False, True]] * 3
+
+    asyncio.run(main())
 
 
 def test_a_request_that_waits_for_a_worker_takes_the_weights_that_come_back():
