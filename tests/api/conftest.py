@@ -24,6 +24,13 @@ def quick():
 
 
 @pytest.fixture(scope="session")
+def qwen():
+    """Scripted, with a template that has tools and reasoning."""
+    with ScriptedWorker(0.002, "qwen3") as worker, Server("gateway", "--worker", worker.url) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def smol():
     """The real model, with small chunks and a small cache so that tests reach both limits quickly."""
     limits = ("--max-context", 384, "--kv-memory", "18MiB", "--step-tokens", 64)

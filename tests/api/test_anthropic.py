@@ -5,9 +5,10 @@ import json
 import anthropic
 import pytest
 
-from tests.support.events import named_events, steps
+from tests.support.events import CITY, THINK_SAY_CALL, chat_length, named_events, steps
 from tests.support.tokenizers import sentencepiece_tokenizer
 
+THINKING = {"type": "enabled", "budget_tokens": 1024}
 BLOCK_STEPS = ["content_block_start", "content_block_delta", "content_block_stop"]
 
 
@@ -57,6 +58,37 @@ def test_where_an_answer_ends(client, text, options, expected):
 def test_the_order_of_events(quick):
     events = named_events(quick, "/v1/messages", **ask("«abc»"))
     assert steps(events) == ["message_start", *BLOCK_STEPS, "message_delta", "message_stop"]
+
+
+def test_thinking_text_and_calls_come_out_as_blocks_and_go_back_in(qwen):
+    options = {"tools": [{"name": "weather", "description": "Now", "input_schema": CITY}], "thinking": THINKING}
+    with connect(qwen) as client:
+        message = both_ways(client, ask(THINK_SAY_CALL, **options))
+        thought, text, *calls = message.content
+        assert (thought.thinking, text.text, message.stop_reason) == ("Two cities.", "I'll look.", "tool_use")
+        assert [(call.name, call.input) for call in calls] == [("weather", {"city": city}) for city in ("北京", "Oslo")]
+        results = [
+            {"type": "tool_result", "tool_use_id": calls[0].id, "content": [{"type": "text", "text": "hot"}]},
+            {"type": "tool_result", "tool_use_id": calls[1].id, "content": "down", "is_error": True},
+        ]
+        messages = [
+            {"role": "user", "content": THINK_SAY_CALL},
+            message.to_param(),
+            {"role": "user", "content": results},
+        ]
+        for thinks, thinking in ((True, THINKING), (False, anthropic.omit)):
+            count = client.messages.count_tokens(
+                model="scripted", messages=messages, **options | {"thinking": thinking}
+            )
+            expected = chat_length(qwen, ["hot", "Error: down"], chat_template_kwargs={"enable_thinking": thinks})
+            assert count.input_tokens == expected
+
+
+def test_omitted_thinking_is_counted_and_not_shown(qwen):
+    with connect(qwen) as client:
+        message = both_ways(client, ask("«<think>a</think>b»", thinking=THINKING | {"display": "omitted"}))
+    assert [block.text for block in message.content] == ["b"]
+    assert message.usage.output_tokens_details.thinking_tokens == 3
 
 
 def test_the_prompt_is_that_of_the_chat_and_is_counted(client):

@@ -6,11 +6,12 @@ import openai
 import pytest
 
 from gateway.store import Store, Stored
-from tests.support.events import named_events, steps
+from tests.support.events import CITY, THINK_SAY_CALL, chat_length, named_events, steps
 from tests.support.schemas import conforming
 from tests.support.tokenizers import sentencepiece_tokenizer
 
 PATH = "/v1/responses"
+TOOLS = [{"type": "function", "name": "weather", "description": "Now", "parameters": CITY}]
 BOB = {"authorization": "Bearer bob-secret"}
 TEXT_STEPS = ["output_item.added", "content_part.added", "output_text.delta", "output_text.done", "content_part.done"]
 
@@ -53,6 +54,46 @@ def test_a_text_and_the_order_of_its_events(quick, text):
     reply, order = both_ways(quick, input=f"«{text}»")
     assert [said(item) for item in reply["output"]] == [text]
     assert order == ["created", "in_progress", *TEXT_STEPS, "output_item.done", "completed"]
+
+
+def test_reasoning_text_and_calls_are_items_in_turn(qwen):
+    reply, order = both_ways(qwen, input=THINK_SAY_CALL, tools=TOOLS)
+    assert [(item["type"], said(item)) for item in reply["output"]] == [
+        ("reasoning", "Two cities."),
+        ("message", "I'll look."),
+        ("function_call", '{"city": "北京"}'),
+        ("function_call", '{"city": "Oslo"}'),
+    ]
+    text = [*TEXT_STEPS, "output_item.done"]
+    thought = [step.replace("output_text", "reasoning_text") for step in text]
+    call = ["output_item.added", "function_call_arguments.delta", "function_call_arguments.done", "output_item.done"]
+    assert order == ["created", "in_progress", *thought, *text, *call, *call, "completed"]
+    assert reply["usage"]["output_tokens_details"]["reasoning_tokens"] > len("Two cities.")
+
+
+def test_items_go_back_in_as_they_came_out_or_from_the_store(qwen):
+    first = qwen.post(PATH, input=THINK_SAY_CALL, tools=TOOLS)
+    results = [
+        {"type": "function_call_output", "call_id": item["call_id"], "output": "hot"} for item in first["output"][2:]
+    ]
+    whole = {"input": [{"role": "user", "content": THINK_SAY_CALL}, *first["output"], *results]}
+    for body in (whole, {"input": results, "previous_response_id": first["id"]}):
+        usage = qwen.post(PATH, tools=TOOLS, max_output_tokens=1, **body)["usage"]
+        assert usage["input_tokens"] == chat_length(qwen, ["hot", "hot"])
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "none",
+        {"type": "function", "name": "weather"},
+        {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "weather"}]},
+    ],
+)
+def test_a_tool_choice_is_taken_and_comes_back(qwen, choice):
+    reply, _ = both_ways(qwen, input=THINK_SAY_CALL.replace("I'll look.\n", ""), tools=TOOLS, tool_choice=choice)
+    assert reply["tool_choice"] == choice
+    assert any(item["type"] == "function_call" for item in reply["output"]) == (choice != "none")
 
 
 def test_an_empty_answer_is_an_empty_message(quick):

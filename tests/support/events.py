@@ -1,6 +1,10 @@
-"""Streams whose events are named, as those of Responses and Messages are."""
+"""Streams whose events are named, as those of Responses and Messages are, and an answer of every kind of block."""
 
 import json
+
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+_CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "%s"}}\n</tool_call>'
+THINK_SAY_CALL = f"«<think>\nTwo cities.\n</think>\n\nI'll look.\n{_CALL % '北京'}\n{_CALL % 'Oslo'}»"  # for Qwen3
 
 
 def named_events(server, path, **body):
@@ -11,6 +15,18 @@ def named_events(server, path, **body):
     events = [json.loads(line.removeprefix("data: ")) for line in lines[1::2]]
     assert lines[::2] == [f"event: {event['type']}" for event in events]
     return events
+
+
+def chat_length(server, last, **fields):
+    """The prompt's length when a chat goes on from THINK_SAY_CALL's answer, as OpenAI's chat form tells it."""
+    calls = [{"function": {"name": "weather", "arguments": json.dumps({"city": city})}} for city in ("北京", "Oslo")]
+    messages = [
+        {"role": "user", "content": THINK_SAY_CALL},
+        {"role": "assistant", "reasoning": "Two cities.", "content": "I'll look.", "tool_calls": calls},
+        *({"role": "tool", "tool_call_id": "a", "content": text} for text in last),
+    ]
+    tools = [{"type": "function", "function": {"name": "weather", "description": "Now", "parameters": CITY}}]
+    return server.post("/tokenize", messages=messages, tools=tools, **fields)["count"]
 
 
 def steps(events):

@@ -22,3 +22,15 @@ def _validator(name):
 def conforming(name, body):
     _validator(name).validate(body)
     return body
+
+
+def properties(name):
+    """The names of an object's fields."""
+    definitions = _validator(name).schema["$defs"]
+
+    def of(schema):
+        if "$ref" in schema:
+            return of(definitions[schema["$ref"].rpartition("/")[2]])
+        return set(schema.get("properties", ())).union(*map(of, schema.get("allOf", ())))
+
+    return of(definitions[name])
