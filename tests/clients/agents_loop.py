@@ -19,7 +19,8 @@ def get_weather(city: Literal["Paris", "Rome"]) -> str:
 
 # So small a model has to be told to call. After the call, the SDK sets the choice back to auto.
 settings = ModelSettings(temperature=0, max_tokens=80, tool_choice="required", parallel_tool_calls=False)
-agent = Agent("Forecaster", model=os.environ["MODEL"], model_settings=settings, tools=[get_weather])
+model = f"openai/{os.environ['MODEL']}"  # the SDK takes what comes before a first slash for a provider
+agent = Agent("Forecaster", model=model, model_settings=settings, tools=[get_weather])
 QUESTION = "What is the weather in Paris?"
 
 
