@@ -84,7 +84,10 @@ def test_lm_eval_scores_as_with_its_hf_back_end(programs, server, tmp_path):
         (summary,) = folder.rglob("results_*.json")
         results = json.loads(summary.read_text())["results"]
         scores = {
-            (task, name): value for task in results for name, value in results[task].items() if name.endswith(",none")
+            (task, name): value
+            for task in results
+            for name, value in results[task].items()
+            if name.endswith(",none") and "stderr" not in name
         }
 
         def answers(task):
