@@ -90,6 +90,11 @@ def test_stop_strings_end_only_the_content(qwen):
     assert both_ways(qwen, f"ab{call('Oslo')}", tools=[tool()], stop="b") == (None, "a", [], "stop")
 
 
+def test_usage_counts_the_reasoning(qwen):
+    usage = qwen.post(CHAT, messages=saying("<think>abc</think>de"))["usage"]
+    assert (usage["completion_tokens_details"]["reasoning_tokens"], usage["completion_tokens"]) == (5, 8)
+
+
 @pytest.mark.parametrize("off", [{"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}])
 def test_thinking_can_be_turned_off(qwen, off):
     assert both_ways(qwen, "<think>a</think>b", **off) == (None, "<think>a</think>b", [], "stop")

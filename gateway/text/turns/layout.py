@@ -1,7 +1,9 @@
 """What one request's answer may hold, and the grammar that says so."""
 
 import json
+import re
 from dataclasses import dataclass
+from itertools import product
 from typing import Literal
 
 from gateway.text.decoding import Vocabulary
@@ -30,7 +32,20 @@ class Layout:
 
     @property
     def openers(self) -> Spellings:
-        return self.style.calls.openers if self.tools else ()
+        return tuple(opener for opener in self.style.calls.openers if self.tools and not self._is_unsure(opener))
+
+    @property
+    def heads(self) -> list[tuple[str, int, str]]:
+        """Where a call begins as the format's JSON may, it is known only by all that comes before its arguments.
+
+        Each is an opener, the place of a tool, and the whole text."""
+        form = self.style.calls
+        unsure = filter(self._is_unsure, form.openers)
+        parts = product(unsure, form.to_name, enumerate(self.tools), form.to_arguments)
+        return [(opener, at, opener + before + name + after) for opener, before, (at, name), after in parts]
+
+    def _is_unsure(self, opener: str) -> bool:
+        return self.text == "format" and opener.startswith("{")
 
     @property
     def late_openers(self) -> Spellings:
@@ -66,12 +81,18 @@ class _Grammar:
     def text(self) -> str:
         layout, thoughts, asides = self._layout, "", ""
         if thought := layout.thought:
-            rest = f"{self._until(thought.close)} {self._spell(thought.gap) if layout.text != 'free' else ''}"
-            thoughts = f"{rest if layout.thinking == 'begun' else ''} ({self._opener(thought.open)} {rest})*"
+            free, begun = layout.text == "free", layout.thinking == "begun"
+            rest = f"{self._until(thought.close)} {'' if free else self._spell(thought.gap)}"
+            thoughts = rest if begun else ""
+            if free or not begun:  # free text could hold a second thought, so the parser looks for one
+                thoughts += f" ({self._opener(thought.open)} {rest}){'*' if free else '?'}"
         if layout.text == "free" and layout.tools and self._form.aside_openers:
             asides = f"({self._any(self._form.aside_openers)} {self._until(self._form.aside_close)})?"
         ways = [f"{self._opener(opener)} turn_calls" for opener in layout.openers]
         ways += [f"{self._until(opener)} turn_calls" for opener in layout.late_openers]
+        for _, at, head in layout.heads:  # in the same lexemes as JSON, or the longer one would shut the other out
+            lexemes = " ".join(map(json.dumps, re.findall(r'"[^"]*"|[^"]+', head)))
+            ways.append(f"{lexemes} tool_{at} {self._any(self._form.after)} {self._any(self._form.end)}")
         if layout.text != "none":
             body = "format" if layout.text == "format" else self._free_text()
             ways.append(f"{self._any(self._form.text_openers or ('',))} {body}")

@@ -36,9 +36,11 @@ class Parser:
         thought = layout.thought
         self._closes = (thought.close + ("" if self._free else thought.gap),) if thought else ()
         self._text_ends = (*layout.late_openers, *filter(None, [form.aside_close]))
-        self._ways: dict[str, State] = dict.fromkeys(layout.openers, self._begin_calls)
-        self._ways |= dict.fromkeys((*form.text_openers, *form.aside_openers), self._text)
-        self._ways |= {thought.open: self._thought} if thought else {}
+        # How the answer may begin, with the state that follows and how much of the text it is done with.
+        self._ways: dict[str, tuple[State, int]] = {each: (self._begin_calls, len(each)) for each in layout.openers}
+        self._ways |= {head: (self._begin_calls, len(opener)) for opener, _, head in layout.heads}
+        self._ways |= {each: (self._text, len(each)) for each in (*form.text_openers, *form.aside_openers)}
+        self._ways |= {thought.open: (self._thought, len(thought.open))} if thought else {}
         self._state: State = self._thought if layout.thinking == "begun" else self._start
 
     @property
@@ -60,9 +62,9 @@ class Parser:
 
     def _start(self, delta: Delta) -> bool:
         text = self._buffer.lstrip("\n") if self._free else self._buffer
-        for opener, state in self._ways.items():
+        for opener, (state, length) in self._ways.items():
             if text.startswith(opener):
-                self._buffer, self._state, self._fresh = text[len(opener) :], state, True
+                self._buffer, self._state, self._fresh = text[length:], state, True
                 return True
         if not text or any(opener.startswith(text) for opener in self._ways):
             return False
@@ -74,6 +76,8 @@ class Parser:
         delta.reasoning += self._trimmed(text)
         if found:
             self._state, self._spaces, self._fresh, self._after_thought = self._start, "", True, True
+            if not self._free:
+                self._ways = {opener: way for opener, way in self._ways.items() if way[0] != self._thought}
         return bool(found)
 
     def _text(self, delta: Delta) -> bool:
