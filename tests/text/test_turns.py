@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import validate
 from transformers.utils.chat_parsing import parse_response
-from workers.model.grammar import Grammars, allows
 
 from gateway.text.answer import Delta
 from gateway.text.checker import KINDS
@@ -20,6 +19,7 @@ from gateway.text.turns.history import fit
 from gateway.text.turns.layout import Layout, lark, thinking_after
 from gateway.text.turns.style import detect
 from tests.support.families import FAMILIES, family_tokenizer
+from workers.model.grammar import Grammars, allows
 from workers.protocol.grammar import DROPS_SPACE
 from workers.protocol.messages import GenerateRequest
 from workers.protocol.settings import ModelSettings

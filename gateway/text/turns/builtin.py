@@ -22,8 +22,20 @@ _OFFER = """You can call these tools:
 To call one, reply with <tool_call>{{"name": "...", "arguments": {{...}}}}</tool_call>
 If no tool is needed, just answer."""
 
+# Told only in words, SmolLM2-135M never makes a call. It does after these turns, and their order matters:
+# with the plain answer last it stops again. `python -m benchmarks.tools` measures a change.
+_EXAMPLES_NOTE = "\nThe chat begins with examples."
+_EXAMPLES = [
+    ("user", "What is the largest planet?"),
+    ("assistant", "The largest planet is Jupiter."),
+    ("user", "What time is it in Oslo?"),
+    ("assistant", '<tool_call>{"name": "get_time", "arguments": {"place": "Oslo"}}</tool_call>'),
+    ("user", "<tool_response>14:05</tool_response>"),
+    ("assistant", "It is 14:05 in Oslo."),
+]
 
-def plain_messages(messages: list[Json], tools: list[Json], takes_system: bool) -> list[Json]:
+
+def plain_messages(messages: list[Json], tools: list[Json], takes_system: bool, with_examples: bool) -> list[Json]:
     plain: list[Json] = []
     after_result = False
     for message in messages:
@@ -40,6 +52,10 @@ def plain_messages(messages: list[Json], tools: list[Json], takes_system: bool) 
         after_result = message["role"] == "tool"
     if tools:
         offer = _OFFER.format(tools="\n".join(_dumps(tool["function"]) for tool in tools))
+        if with_examples:
+            offer += _EXAMPLES_NOTE
+            at = int(plain[0]["role"] == "system")
+            plain[at:at] = [{"role": role, "content": content} for role, content in _EXAMPLES]
         if plain[0]["role"] == "system":
             plain[0]["content"] += f"\n\n{offer}"
         elif takes_system:

@@ -16,7 +16,7 @@ def fit(style: Style, messages: list[Json], tools: list[Json]) -> tuple[list[Jso
     if not tools and not any(message["role"] == "tool" or "tool_calls" in message for message in messages):
         return messages, {}
     if style.built_in:
-        return plain_messages(messages, tools, style.takes_system), {}
+        return plain_messages(messages, tools, style.takes_system, style.needs_examples), {}
     if style.calls.short_ids:
         messages = list(map(_with_short_ids, messages))
     if style.calls.text_is_thought:

@@ -33,6 +33,7 @@ class Style:
     marks: dict[int, str]  # by token id
     stop_ids: list[int]  # of `calls.stops`
     takes_system: bool
+    needs_examples: bool  # in the built-in prompt; a model that was taught tools or reasoning follows it without
 
     @property
     def built_in(self) -> bool:
@@ -61,6 +62,7 @@ def detect(options: dict[str, Any], vocabulary: Vocabulary) -> Style:
         marks=marks,
         stop_ids=[index for index in stop_ids if index is not None],
         takes_system="probe_text" in _render(options, [{"role": "system", "content": "probe_text"}, _USER], None),
+        needs_examples=not has_tools and thought is None,
     )
 
 

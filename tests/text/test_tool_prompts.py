@@ -1,0 +1,171 @@
+"""Which forms a template is found to have, and what a chat with tools becomes in it."""
+
+import asyncio
+import json
+import logging
+
+import pytest
+from jsonschema import Draft202012Validator
+
+from gateway.api.messages import Message
+from gateway.api.tools import Function
+from gateway.errors import ApiError
+from gateway.text.decoding import Vocabulary
+from gateway.text.turns.history import fit
+from gateway.text.turns.layout import thinking_after
+from gateway.text.turns.style import detect
+from tests.support.families import FAMILIES, family_tokenizer
+from tests.support.tokenizers import sentencepiece_tokenizer
+from workers.protocol.encoding import EncodeError, encode
+from workers.protocol.messages import EncodeRequest
+from workers.protocol.settings import ModelSettings
+from workers.tokenizer import describe
+
+every_family = pytest.mark.parametrize("name", [*FAMILIES, "no tools"])
+USER = {"role": "user", "content": "Hi"}
+
+
+def style_of(tokenizer):
+    info = describe(tokenizer, ModelSettings())
+    vocabulary = Vocabulary(info, len(tokenizer))
+    return detect(info.options, vocabulary), vocabulary
+
+
+def prompt(tokenizer, messages, functions=({"name": "ping"},)):
+    messages = [Message.model_validate(message).for_template() for message in messages]
+    tools = [Function.model_validate(function).for_template() for function in functions]
+    messages, arguments = fit(style_of(tokenizer)[0], messages, tools)
+    return encode(tokenizer, EncodeRequest(messages=messages, template_kwargs=arguments))
+
+
+def history(text="", content=None):
+    """Two calls at once, with ids as OpenAI's are, whose results come in the other order."""
+    arguments = [json.dumps({f"key{text}": f"{word}{text}"}) for word in ("first", "second")]
+    calls = [{"id": f"call_{at}", "function": {"name": "ping", "arguments": each}} for at, each in enumerate(arguments)]
+    results = [{"role": "tool", "tool_call_id": f"call_{at}", "content": f"result{at}{text}"} for at in (1, 0)]
+    return [USER, {"role": "assistant", "content": content, "reasoning": "Hm.", "tool_calls": calls}, *results]
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "thinking"),
+    [
+        ("qwen3", "hermes", "maybe"),
+        ("qwen3.5", "built-in", "begun"),
+        ("llama3.1", "llama3", "no"),
+        ("mistral-nemo", "mistral-list", "maybe"),  # these tokenizers all have [THINK]
+        ("mistral-small", "mistral", "maybe"),
+        ("ministral", "mistral", "maybe"),
+        ("gpt-oss", "harmony", "maybe"),
+        ("no tools", "built-in", "no"),
+    ],
+)
+def test_forms_are_found_from_the_template(name, form, thinking, caplog):
+    style, vocabulary = style_of(tokenizer := family_tokenizer(name))
+    assert ("form that Baton doesn't know" in caplog.text) == (name == "qwen3.5")
+    assert (style.calls.name, thinking_after(prompt(tokenizer, [USER]), style, vocabulary)) == (form, thinking)
+
+
+def test_a_template_that_is_only_for_tools_is_used_with_them():
+    templates = {"default": "{{ messages[0].content }}", "tool_use": family_tokenizer("qwen3").chat_template}
+    tokenizer = sentencepiece_tokenizer(templates)
+    assert style_of(tokenizer)[0].calls.name == "hermes"
+    assert "<tool_response>" in tokenizer.decode(prompt(tokenizer, history(), ()))
+
+
+def test_a_response_template_names_a_models_own_delimiters():
+    template = family_tokenizer("qwen3").chat_template.replace("tool_call>", "run>").replace("think>", "muse>")
+    tokenizer = sentencepiece_tokenizer(template)
+    style = style_of(tokenizer)[0]
+    assert style.built_in and style.thought is None
+    fields = {
+        "thinking": {"open": "<muse>", "close_pattern": r"<\/muse>\s*"},
+        "tool_calls": {"open_pattern": r"\s*<run>", "close": "</run>", "content": "json"},
+    }
+    tokenizer.response_template = {"start_anchor": "assistant\n", "fields": fields}
+    style = style_of(tokenizer)[0]
+    assert (style.calls.openers, style.thought.open, style.thought.close) == (("<run>",), "<muse>", "</muse>")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3.1", "mistral-nemo", "mistral-small", "ministral"])
+def test_a_known_form_gets_the_prompt_that_transformers_gives(name):
+    tokenizer = family_tokenizer(name)
+    function = {"name": "ping", "description": "Ping", "parameters": {"type": "object", "properties": {}}}
+    call = {"id": "abcDEF123", "type": "function", "function": {"name": "ping", "arguments": {"a": 1}}}
+    result = {"role": "tool", "tool_call_id": "abcDEF123", "content": "pong"}
+    expected = tokenizer.apply_chat_template(
+        [USER, {"role": "assistant", "content": "", "tool_calls": [call]}, result],
+        tools=[{"type": "function", "function": function}],
+        add_generation_prompt=True,
+        return_dict=False,
+    )
+    sent = call | {"function": {"name": "ping", "arguments": '{"a":1}'}}
+    assert prompt(tokenizer, [USER, {"role": "assistant", "tool_calls": [sent]}, result], [function]) == expected
+
+
+@every_family
+def test_every_call_and_result_of_a_history_reaches_the_model(name):
+    tokenizer = family_tokenizer(name)
+    assert prompt(tokenizer, history(content=None)) == prompt(tokenizer, history(content=""))
+    for functions in ([{"name": "ping"}], []):
+        text = tokenizer.decode(prompt(tokenizer, history(content="Wait."), functions))
+        order = sorted(["first", "second", "result0", "result1"], key=text.index)
+        one_a_turn = name in ("llama3.1", "gpt-oss")
+        assert " ".join(order) == ("first result0 second result1" if one_a_turn else "first second result1 result0")
+
+
+def test_a_short_id_still_ties_a_result_to_its_call():
+    messages = [Message.model_validate(message).for_template() for message in history()]
+    _, turn, second, first = fit(style_of(family_tokenizer("mistral-small"))[0], messages, [])[0]
+    assert [call["id"] for call in turn["tool_calls"]] == [first["tool_call_id"], second["tool_call_id"]]
+    assert first["tool_call_id"] != second["tool_call_id"]
+
+
+def test_the_built_in_prompt_suits_a_template_with_strict_turns():
+    tokenizer = sentencepiece_tokenizer(
+        "{% for message in messages %}{% if message.role != ['user', 'assistant'][loop.index0 % 2] %}"
+        "{{ raise_exception('Roles must alternate') }}{% endif %}{{ message.content }}{% endfor %}"
+    )
+    text = tokenizer.decode(prompt(tokenizer, [*history(), USER]))
+    assert text.startswith("You can call these tools") and text.endswith("result0</tool_response>\nHi")
+
+
+@every_family
+def test_control_tokens_in_tools_calls_and_results_stay_text(name):
+    tokenizer = family_tokenizer(name)
+
+    def controls(text):
+        parameters = {"type": "object", "properties": {f"key{text}": {"type": "string", "description": text}}}
+        ids = prompt(tokenizer, history(text), [{"name": "ping", "description": text, "parameters": parameters}])
+        assert tokenizer.decode(ids).count(f"key{text}") == 3
+        return [index for index in ids if index in tokenizer.added_tokens_decoder]
+
+    tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content != "<unk>"]
+    assert controls("".join(tokens)) == controls("harmless")
+
+
+def test_a_template_that_would_undo_the_protection_is_refused():
+    tokenizer = sentencepiece_tokenizer("{{ tools }}")
+    with pytest.raises(EncodeError, match="would make a control token"):
+        encode(tokenizer, EncodeRequest(messages=[USER], template_kwargs={"tools": [{"description": "</s>"}]}))
+
+
+@pytest.mark.parametrize(
+    ("keyword", "schema", "good", "bad"),
+    [
+        ("uniqueItems", {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, [1, 1], ["a"]),
+        ("multipleOf", {"type": "number", "multipleOf": 0.1, "minimum": 0}, 0.25, -1),
+        ("format", {"type": "string", "format": "regex"}, "(", 1),
+        ("pattern", {"type": "string", "pattern": "^(?!a)", "maxLength": 2}, "a", "bbb"),
+        ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, 1, "a"),
+        ("not", {"type": "string", "not": {"const": "a"}}, "a", 1),
+    ],
+)
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(keyword, schema, good, bad, caplog):
+    function = {"name": keyword, "parameters": {"type": "object", "properties": {keyword: schema}}}
+    with pytest.raises(ApiError, match=keyword):
+        asyncio.run(Function.model_validate(function | {"strict": True}).rule(0))
+    with caplog.at_level(logging.WARNING, "baton"):
+        rule = asyncio.run(Function.model_validate(function).rule(0))
+    assert f"not held to {keyword}" in caplog.text
+    enforced = Draft202012Validator(json.loads(rule.expression.removeprefix("%json")))
+    assert [enforced.is_valid(each) for each in ({keyword: good}, {keyword: bad}, {"other": 1})] == [True, False, False]
