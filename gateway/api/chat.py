@@ -66,7 +66,9 @@ async def render(call: Call, body: ChatRequest) -> tuple[Model, list[int]]:
     messages, arguments = fit(style, [message.for_template() for message in body.messages], tools)
     if body.reasoning_effort:
         arguments |= {"reasoning_effort": body.reasoning_effort, "enable_thinking": body.reasoning_effort != "none"}
-    return model, await tokenizer.encode_chat(messages, arguments | body.chat_template_kwargs, model.max_context)
+    arguments |= body.chat_template_kwargs
+    prompt = await tokenizer.encode_chat(messages, arguments, model.max_context)
+    return model, await tokenizer.without_thinking(prompt) if arguments.get("enable_thinking") is False else prompt
 
 
 async def start(call: Call, body: ChatRequest) -> Generation:

@@ -10,6 +10,7 @@ from typing import Any
 
 from gateway.errors import ApiError
 from gateway.text.decoding import Vocabulary
+from gateway.text.turns.layout import thinking_after
 from gateway.text.turns.style import detect
 from workers.protocol.encoding import EncodeError, encode, is_long
 from workers.protocol.messages import EncodeRequest, TokenizerInfo
@@ -43,6 +44,15 @@ class Tokenizer:
             EncodeRequest(messages=messages, template_kwargs=template_kwargs, max_context=max_context)
         )
         return ids if self.turn_end is None else self.prefix_ids + ids + self.suffix_ids
+
+    async def without_thinking(self, prompt: list[int]) -> list[int]:
+        """For a template that can't turn reasoning off: the prompt, and then an empty thought."""
+        style, thinking = self.style, thinking_after(prompt, self.style, self.vocabulary)
+        if style.thought is None or not (thinking == "begun" or style.calls.text_openers):
+            return prompt
+        text = ("" if thinking == "begun" else style.thought.open) + style.thought.close + style.thought.gap
+        spelt = {ord(mark): self.vocabulary.pieces[index].decode() for index, mark in style.marks.items()}
+        return prompt + await self._encode(EncodeRequest(text=text.translate(spelt)))
 
     async def _encode(self, request: EncodeRequest) -> list[int]:
         if self.local is None:

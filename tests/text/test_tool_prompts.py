@@ -11,6 +11,7 @@ from gateway.api.messages import Message
 from gateway.api.tools import Function
 from gateway.errors import ApiError
 from gateway.text.decoding import Vocabulary
+from gateway.text.tokenizer import Tokenizer
 from gateway.text.turns.history import fit
 from gateway.text.turns.layout import thinking_after
 from gateway.text.turns.style import detect
@@ -65,6 +66,20 @@ def test_forms_are_found_from_the_template(name, form, thinking, caplog):
     assert (style.calls.name, thinking_after(prompt(tokenizer, [USER]), style, vocabulary)) == (form, thinking)
 
 
+@pytest.mark.parametrize(
+    ("name", "added"),
+    [
+        ("qwen3.5", "</think>\n\n"),
+        ("gpt-oss", "<|channel|>analysis<|message|><|end|><|start|>assistant"),
+        ("qwen3", ""),
+    ],
+)
+def test_reasoning_that_a_template_cannot_turn_off_is_left_empty(name, added):
+    original = family_tokenizer(name)
+    tokenizer, ids = Tokenizer(describe(original, ModelSettings()), len(original), None), prompt(original, [USER])
+    assert asyncio.run(tokenizer.without_thinking(ids)) == ids + original.encode(added)
+
+
 def test_a_template_that_is_only_for_tools_is_used_with_them():
     templates = {"default": "{{ messages[0].content }}", "tool_use": family_tokenizer("qwen3").chat_template}
     tokenizer = sentencepiece_tokenizer(templates)
@@ -110,12 +125,12 @@ def test_every_call_and_result_of_a_history_reaches_the_model(name):
         text = tokenizer.decode(prompt(tokenizer, history(content="Wait."), functions))
         order = sorted(["first", "second", "result0", "result1"], key=text.index)
         one_a_turn = name in ("llama3.1", "gpt-oss")
-        assert " ".join(order) == ("first result0 second result1" if one_a_turn else "first second result1 result0")
+        assert " ".join(order) == ("first result0 second result1" if one_a_turn else "first second result0 result1")
 
 
 def test_a_short_id_still_ties_a_result_to_its_call():
     messages = [Message.model_validate(message).for_template() for message in history()]
-    _, turn, second, first = fit(style_of(family_tokenizer("mistral-small"))[0], messages, [])[0]
+    _, turn, first, second = fit(style_of(family_tokenizer("mistral-small"))[0], messages, [])[0]
     assert [call["id"] for call in turn["tool_calls"]] == [first["tool_call_id"], second["tool_call_id"]]
     assert first["tool_call_id"] != second["tool_call_id"]
 
@@ -126,7 +141,7 @@ def test_the_built_in_prompt_suits_a_template_with_strict_turns():
         "{{ raise_exception('Roles must alternate') }}{% endif %}{{ message.content }}{% endfor %}"
     )
     text = tokenizer.decode(prompt(tokenizer, [*history(), USER]))
-    assert text.startswith("You can call these tools") and text.endswith("result0</tool_response>\nHi")
+    assert text.startswith("You can call these tools") and text.endswith("Result of ping: result1\nHi")
 
 
 @every_family

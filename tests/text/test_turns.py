@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from jsonschema import validate
 from transformers.utils.chat_parsing import parse_response
 
+from gateway.api.tools import MAX_TOOLS
 from gateway.text.answer import Delta
 from gateway.text.checker import KINDS
 from gateway.text.decoding import Decoder, Vocabulary
@@ -259,6 +260,13 @@ def test_a_bare_call_is_told_from_a_format_that_begins_like_one():
     for output, expected in [('{"name": "get"}', ('{"name": "get"}', [])), (BARE_CALL, ("", GET))]:
         ids = model.encode(f"{output}<|eot_id|>")
         assert model.permits(layout, ids) and model.parse(layout, ids, [1])[1:3] == expected
+
+
+def test_as_many_tools_as_the_limit_allows_fit_in_one_grammar():
+    schemas = {f"t{at}": {"properties": {f"p{at}_{n}": SMALL for n in range(8)}} for at in range(MAX_TOOLS)}
+    model = family("qwen3")
+    ids = model.written("", "", [("t255", {"p255_1": "a"})])
+    assert model.permits(model.layout(tools=tuple(schemas)), ids, schemas)
 
 
 def test_the_message_is_that_of_transformers_own_parser():

@@ -23,26 +23,30 @@ To call one, reply with <tool_call>{{"name": "...", "arguments": {{...}}}}</tool
 If no tool is needed, just answer."""
 
 # Told only in words, SmolLM2-135M never makes a call. It does after these turns, and their order matters:
-# with the plain answer last it stops again. `python -m benchmarks.tools` measures a change.
+# with the plain answer last it stops again. So does the name: after "get_time" it picks any tool named "get_...".
+# `python -m benchmarks.tools` measures a change.
 _EXAMPLES_NOTE = "\nThe chat begins with examples."
 _EXAMPLES = [
     ("user", "What is the largest planet?"),
     ("assistant", "The largest planet is Jupiter."),
     ("user", "What time is it in Oslo?"),
-    ("assistant", '<tool_call>{"name": "get_time", "arguments": {"place": "Oslo"}}</tool_call>'),
-    ("user", "<tool_response>14:05</tool_response>"),
+    ("assistant", '<tool_call>{"name": "local_time", "arguments": {"place": "Oslo"}}</tool_call>'),
+    ("user", "Result of local_time: 14:05"),
     ("assistant", "It is 14:05 in Oslo."),
 ]
 
 
 def plain_messages(messages: list[Json], tools: list[Json], takes_system: bool, with_examples: bool) -> list[Json]:
     plain: list[Json] = []
+    names: dict[str | None, str] = {}  # of the latest calls, by id
     after_result = False
     for message in messages:
         role, content = message["role"], message["content"]
         if role == "tool":
-            role, content = "user", f"<tool_response>{content}</tool_response>"
+            # Not in tags like a call's, or a small model writes a result where it means to make a call.
+            role, content = "user", f"Result of {names.get(message.get('tool_call_id'), 'the call')}: {content}"
         elif calls := message.get("tool_calls"):
+            names = {call["id"]: call["function"]["name"] for call in calls}
             content = "\n".join(filter(None, [content, *map(_call, calls)]))
         if role == "user" and after_result:  # many templates insist that roles alternate
             plain[-1]["content"] += f"\n{content}"

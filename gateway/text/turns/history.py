@@ -2,7 +2,9 @@
 
 import hashlib
 import re
+from collections import deque
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 from gateway.text.turns.builtin import plain_messages
@@ -15,6 +17,7 @@ def fit(style: Style, messages: list[Json], tools: list[Json]) -> tuple[list[Jso
     """The messages, and the template's further arguments."""
     if not tools and not any(message["role"] == "tool" or "tool_calls" in message for message in messages):
         return messages, {}
+    messages = _results_in_order(messages)
     if style.built_in:
         return plain_messages(messages, tools, style.takes_system, style.needs_examples), {}
     if style.calls.short_ids:
@@ -24,6 +27,16 @@ def fit(style: Style, messages: list[Json], tools: list[Json]) -> tuple[list[Jso
     if not style.calls.to_next:
         messages = list(_one_call_a_turn(messages))
     return messages, {"tools": tools}
+
+
+def _results_in_order(messages: list[Json]) -> list[Json]:
+    """Clients send results as they come, but few templates print ids: only its place ties a result to its call."""
+    ordered: list[Json] = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
+        places = {call["id"]: at for at, call in enumerate(calls)}
+        ordered += sorted(run, key=lambda message: places.get(message.get("tool_call_id"), len(places)))
+    return ordered
 
 
 def _with_short_ids(message: Json) -> Json:
@@ -43,18 +56,15 @@ def _with_text_as_thought(message: Json) -> Json:
 
 def _one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
     """Parallel calls, as another model may have made, become turns of their own, each with its result."""
-    moved: set[int] = set()
-    for at, message in enumerate(messages):
-        if len(calls := message.get("tool_calls", ())) > 1:
-            results: dict[str | None, list[int]] = {}
-            for later in range(at + 1, len(messages)):
-                if messages[later]["role"] != "tool":
-                    break
-                results.setdefault(messages[later].get("tool_call_id"), []).append(later)
-            for number, call in enumerate(calls):
-                yield ({"role": "assistant", "content": ""} if number else message) | {"tool_calls": [call]}
-                if places := results.get(call["id"]):
-                    moved.add(places[0])
-                    yield messages[places.pop(0)]
-        elif at not in moved:
+    waiting: deque[Json] = deque()
+    for message in messages:
+        while waiting and message["role"] != "tool":  # calls that got no result
+            yield waiting.popleft()
+        if calls := message.get("tool_calls"):
+            waiting += ({"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:])
+            yield message | {"tool_calls": calls[:1]}
+        else:
             yield message
+            if waiting:
+                yield waiting.popleft()
+    yield from waiting
