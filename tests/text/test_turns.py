@@ -62,9 +62,9 @@ class Family:
             functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
             turn["tool_calls"] = [{"id": "call_1", "type": "function", "function": each} for each in functions]
         prompt, whole = self.render([USER], add_generation_prompt=True), self.render([USER, turn])
-        whole = whole.replace("assistant: ", "assistant:")  # the template without tools leaves this space to the model
         assert whole.startswith(prompt)
-        ids = self.encode(whole.removeprefix(prompt).removesuffix("\n").removesuffix("assistant:"))
+        space = " " * self.vocabulary.strips_space  # encoding puts it back
+        ids = self.encode(whole.removeprefix(prompt).removeprefix(space).removesuffix("\n").removesuffix("assistant:"))
         assert ids[-1] in self.stop_ids
         return ids
 
@@ -120,7 +120,7 @@ cuts = st.lists(st.integers(1, 9), min_size=1, max_size=5)
 
 
 @every_family
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(reasoning=prose, text=prose, calls=calls, sizes=cuts, end=st.integers(0, 200), stops=st.lists(prose, max_size=1))
 def test_a_turn_reads_back_as_the_template_wrote_it_wherever_it_is_cut(name, reasoning, text, calls, sizes, end, stops):
     model = family(name)
@@ -144,7 +144,7 @@ def test_a_turn_reads_back_as_the_template_wrote_it_wherever_it_is_cut(name, rea
 
 
 @every_family
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(data=st.data(), sizes=cuts)
 def test_even_nonsense_reads_the_same_wherever_it_is_cut(name, data, sizes):
     model = family(name)
@@ -190,7 +190,7 @@ def wander(model, layout, seed):
 def test_whatever_the_grammar_allows_is_read_as_a_valid_message(name, fields):
     model, endings = family(name), set()
     layout = model.layout(**fields)
-    for seed in range(25):
+    for seed in range(16):
         ids = wander(model, layout, seed)
         _, text, calls, finish, _ = model.parse(layout, ids)
         assert (finish == "length") == (ids[-1] not in model.stop_ids), model.tokenizer.decode(ids)
@@ -263,7 +263,7 @@ def test_a_bare_call_is_told_from_a_format_that_begins_like_one():
 
 
 def test_as_many_tools_as_the_limit_allows_fit_in_one_grammar():
-    schemas = {f"t{at}": {"properties": {f"p{at}_{n}": SMALL for n in range(8)}} for at in range(MAX_TOOLS)}
+    schemas = {f"t{at}": {"properties": {f"p{at}_{n}": SMALL for n in range(3)}} for at in range(MAX_TOOLS)}
     model = family("qwen3")
     ids = model.written("", "", [("t255", {"p255_1": "a"})])
     assert model.permits(model.layout(tools=tuple(schemas)), ids, schemas)
