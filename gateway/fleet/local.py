@@ -73,7 +73,8 @@ class LocalWorker:
         worker, launch, delay = self.worker, self.order.launch, FIRST_DELAY
         while True:
             began = time.monotonic()
-            log.info("%s: loading %s on %s", worker.id, launch.settings.model, launch.label)
+            if worker.listed or worker.restarts:  # or a reload has said so
+                log.info("%s: loading %s on %s", worker.id, launch.settings.model, launch.label)
             try:
                 await self._run_once()
             except StartupError as error:
