@@ -118,6 +118,14 @@ def test_running_answers_get_a_token_at_every_step_of_a_long_prompt():
     assert talker.generated == 1 + 10
 
 
+def test_steps_are_queued_ahead_while_a_prompt_waits_for_pages():
+    bench = Bench(pages=20, ahead=True)
+    talker = bench.add([1] * 20, 20)
+    bench.add([0] * 70, 1)
+    bench.step()
+    assert [chunk.sequence for chunk in bench.in_flight[0]] == [talker]
+
+
 def test_pages_behind_the_window_are_freed_and_a_prefix_hit_needs_only_the_last_window():
     bench = Bench(pages=8, window=8, step_tokens=8)
     prompt = list(range(100))

@@ -94,3 +94,45 @@ def test_a_request_that_never_fits_fails_alone():
     bench.drain()
     assert "out of memory" in bench.events[hog]["error"]
     assert [bench.events[each]["ids"] for each in (first, last)] == [answer(first.request), answer(last.request)]
+
+
+def test_a_small_step_is_not_failed_for_the_memory_that_another_stage_holds():
+    bench = Bench(pages=400, stages=2)
+    small, large = bench.add([1], 5), bench.add(fresh(60), 5)
+    bench.fits = lambda batch: (
+        sum(chunk.stop - chunk.start for each in (batch, *bench.in_flight) for chunk in each) < 40
+    )
+    bench.drain()
+    assert [bench.events[each].get("ids") for each in (small, large)] == [answer(small.request), answer(large.request)]
+
+
+def test_an_answer_that_made_way_does_not_take_its_seat_back_at_once():
+    bench = Bench(pages=400, max_batch=4, step_tokens=512)
+    for _ in range(3):
+        bench.add(fresh(4), 200, tenant="a")
+    bench.add(fresh(400), 1, tenant="gone")  # it leaves a high count, at which the newcomer starts
+    bench.add(fresh(4), 200, tenant="a")
+    for _ in range(5):
+        bench.step()
+    newcomer = bench.add(fresh(4), 5, tenant="b")
+    bench.step()
+    assert newcomer.generated and bench.scheduler.stats().preemptions == 1
+
+
+def test_no_answer_rests_for_a_prompt_that_has_no_seat():
+    bench = Bench(pages=400, max_batch=2)
+    answers = [bench.add(fresh(4), 50, tenant=tenant) for tenant in "ab"]
+    bench.step()
+    for tenant in "aac":
+        bench.add(fresh(4), 5, tenant=tenant)
+    for _ in range(20):
+        bench.step()
+    assert [each.generated for each in answers] == [21, 21]
+
+
+def test_right_guesses_count_towards_a_share():
+    bench = Bench(pages=400, free_rows=12)
+    sequence = bench.add([0, 1] * 12, 200, tenant="a")
+    bench.drain()
+    assert bench.scheduler.stats().accepted_tokens
+    assert bench.scheduler.shares.served["a"] == len(sequence.tokens) - 1

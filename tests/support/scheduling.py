@@ -77,7 +77,7 @@ class Bench:
             events = self.scheduler.complete(batch, results)
         else:
             self.in_flight.clear()
-            events = self.scheduler.out_of_memory(batch)
+            events = self.scheduler.out_of_memory()
         for sequence, event in events:
             assert "finish" not in self.events[sequence]
             merge(self.events[sequence], event)

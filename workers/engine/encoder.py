@@ -6,10 +6,11 @@ from bisect import bisect_right
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass
-from queue import SimpleQueue
-from typing import NoReturn, Protocol
+from functools import partial
+from typing import Protocol
 
 from workers.engine.shares import Shares
+from workers.engine.stepping import StepLoop
 from workers.protocol.messages import InferReply, InferRequest, Input, Stats
 
 
@@ -103,43 +104,27 @@ class Runner(Protocol):
         """Each item's output, as `InferReply` describes it."""
 
 
-class EncoderEngine:
+class EncoderEngine(StepLoop):
     """One thread steps it. Any thread may submit a job, or read `stats` and `step_seconds`."""
 
     def __init__(self, batcher: Batcher, runner: Runner) -> None:
+        super().__init__()
         self.batcher = batcher
         self.runner = runner
         self.stats = Stats(seats=batcher.max_batch)  # replaced whole
-        self._inbox: SimpleQueue[Job] = SimpleQueue()
-        self._step_began: float | None = None
 
     def submit(self, request: InferRequest) -> Future[InferReply]:
         job = Job(request)
-        self._inbox.put(job)
+        self._inbox.put(partial(self.batcher.add, job))
         return job.reply
 
-    @property
-    def step_seconds(self) -> float:
-        """How long the current step has taken so far."""
-        began = self._step_began
-        return 0 if began is None else time.monotonic() - began
-
-    def run(self) -> NoReturn:
-        while True:
-            if not self.step():
-                self.batcher.add(self._inbox.get())
-
-    def step(self) -> bool:
-        """Run one batch. Returns False if there is no work."""
-        while not self._inbox.empty():
-            self.batcher.add(self._inbox.get())
+    def _step(self) -> bool:
         batch = self.batcher.schedule()
         self._update(running=len(batch), waiting=sum(len(job.waiting) for job in self.batcher.jobs))
         if not batch:
             return False
-        began = self._step_began = time.monotonic()
+        began = time.monotonic()
         outputs = self.runner.run(batch)
-        self._step_began = None
         tokens = sum(item.length for item in batch)
         self._update(running=0, steps=self.stats.steps + 1, prompt_tokens=self.stats.prompt_tokens + tokens)
         for item, output in zip(batch, outputs, strict=True):

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from workers.protocol.messages import GenerateRequest, Logprob
+from workers.protocol.messages import Finish, GenerateRequest, Logprob
 
 
 class Sequence:
@@ -12,6 +12,7 @@ class Sequence:
 
     def __init__(self, request: GenerateRequest, constraint: Any = None) -> None:
         self.request = request
+        self.tenant = request.tenant
         self.constraint = constraint  # its compiled grammar, for the runner
         self.tokens = request.prompt + request.generated
         self.computed = 0  # how many tokens have their KV in the cache
@@ -25,12 +26,22 @@ class Sequence:
         self.arrived = time.monotonic()
         self.admitted: float | None = None
         self.preempted = False
-        self.in_flight = 0  # steps
+        self.in_flight: list[Chunk] = []  # oldest first
         self.finished = False
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def decoding(self) -> bool:
+        return self.generated > 0 and self.computed == len(self.tokens) - 1
+
+    @property
+    def finish_reason(self) -> Finish | None:
+        if self.generated and self.tokens[-1] in self.request.stop_ids:
+            return "stop"
+        return "length" if self.generated >= self.request.max_tokens else None
 
     @property
     def unscored(self) -> range:
@@ -52,11 +63,21 @@ class Chunk:
         self.guesses = guesses or []
         self.follows = follows
         self.start = sequence.computed if follows is None else len(sequence.tokens)
-        self.stop = self.start + count + len(self.guesses)
+        self.size = count + len(self.guesses)
+        self.stop = self.start + self.size
         owed = sequence.unscored
         self.scores = range(max(self.start, owed.start), min(self.stop, owed.stop))
         self.samples = self.stop >= len(sequence.tokens) and sequence.generated < sequence.request.max_tokens
         self.fills: list[bytes] = []  # hashes of the pages that it completes
+
+    @property
+    def can_be_followed(self) -> bool:
+        """Whether it gives exactly one token, and the next can be sampled without the host knowing that one."""
+        sequence, sampling = self.sequence, self.sequence.request.sampling
+        penalised = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
+        return self.samples and not (
+            self.scores or self.guesses or sequence.finished or sequence.constraint or penalised
+        )
 
     @property
     def token_ids(self) -> list[int]:
