@@ -46,15 +46,17 @@ def tab(browser):
             problems.append(message.text)
 
     def open_page(url, key=KEY, **options):
-        contexts.append(browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options))
+        permissions = ["clipboard-read", "clipboard-write"]
+        # With no GPU, drawing an animation takes most of a core.
+        contexts.append(browser.new_context(permissions=permissions, reduced_motion="reduce", **options))
         page = contexts[-1].new_page()
         page.set_default_timeout(60_000)
         page.on("console", note)
         page.on("pageerror", lambda error: problems.append(str(error)))
+        if key:
+            page.add_init_script(f"sessionStorage.setItem('baton.key', JSON.stringify({json.dumps(key)}))")
         page.goto(url)
         if key:
-            page.get_by_role("textbox", name="API key").fill(key)
-            page.keyboard.press("Enter")
             expect(page.get_by_label("Model", exact=True)).to_have_value("scripted")
         return page
 

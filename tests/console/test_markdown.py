@@ -39,6 +39,9 @@ CASES = {
     "[a](https://a.invalid/b_(c)), see https://a.invalid/d.": (
         '<p><a href="https://a.invalid/b_(c)">a</a>, see <a href="https://a.invalid/d">https://a.invalid/d</a>.</p>'
     ),
+    "[**https://a.invalid/b**](https://a.invalid/c)": (
+        '<p><a href="https://a.invalid/c"><strong>https://a.invalid/b</strong></a></p>'
+    ),
     "![a](https://a.invalid/b.png)": '<p><a href="https://a.invalid/b.png">Image: a</a></p>',
     "[a](JavaScript:b) [c](data:text/html,d) [e](//a.invalid) [f](status)": (
         "<p>[a](JavaScript:b) [c](data:text/html,d) [e](//a.invalid) [f](status)</p>"

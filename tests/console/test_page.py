@@ -58,7 +58,7 @@ def test_reasoning_is_folded_and_stays_out_of_the_history(tab, keyed):
     send(page, "«<think>Let me see.</think>Four.»")
     expect(answer(page)).to_have_text("Four.")
     thoughts = page.locator(".reasoning").get_by_text("Let me see.")
-    expect(thoughts).to_be_hidden()
+    expect(thoughts).to_have_count(0)  # not even parsed, while it is folded
     page.locator("summary").press("Enter")
     expect(thoughts).to_be_visible()
     assert contents(send(page, "Why?"))[1] == ("assistant", "Four.")
@@ -90,11 +90,17 @@ def test_the_settings_reach_the_worker_and_outlast_a_reload(tab, keyed):
 
 
 def test_stop_ends_the_work_and_retry_starts_again_all_by_keyboard(tab, keyed):
-    page = tab(keyed.url)
+    page = tab(keyed.url, key=None)
+    expect(page.get_by_role("textbox", name="API key")).to_be_focused()
+    page.keyboard.insert_text(KEY)
+    page.keyboard.press("Enter")
+    expect(button(page, "Send")).to_be_enabled()
     expect(page.get_by_label("Message")).to_be_focused()
     page.keyboard.type("Count")
     page.keyboard.press("Shift+Enter")
     page.keyboard.type("up")
+    page.get_by_label("Message").dispatch_event("keydown", {"key": "Enter", "keyCode": 229})  # an input method's
+    expect(page.locator(".turn")).to_have_count(0)
     page.keyboard.press("Enter")
     expect(page.locator(".answer")).to_contain_text("30 31 32")
     page.keyboard.press("Escape")
@@ -197,6 +203,20 @@ def test_html_from_a_model_stays_text(tab, keyed):
     assert "TrustedHTML" in tab.problems.pop() and not tab.problems
 
 
+def test_html_in_what_workers_report_stays_text(tab, keyed):
+    html = "<b class=made>x</b>"
+    status = keyed.http.get("/status").json()
+    share = {"device": html, "modules": html, "weight_bytes": 1}
+    said = dict.fromkeys(["id", "model", "reason", "dtype"], html) | {"warnings": [html], "placement": [share]}
+    status["workers"] = [status["workers"][0] | said]
+    status["failovers"] = [{"time": status["time"], "worker": html, "tokens": 1, "reason": html}]
+    page = tab(keyed.url)
+    page.route("**/status", lambda route: route.fulfill(json=status))
+    expect(page.get_by_label("Model", exact=True)).to_have_value(html)
+    assert page.locator("#fleet-view").text_content().count(html) == 9
+    expect(page.locator(".made")).to_have_count(0)
+
+
 def test_the_copied_curl_command_runs_and_holds_no_key(tab, keyed, tmp_path):
     program("curl")
     text = 'it\'s "$HOME" `echo a` $(echo b) \\n ! %s\x9b\nü'
@@ -238,6 +258,9 @@ def test_it_fits_a_phone_and_follows_the_theme(tab, keyed):
     send(page, f"«{'w' * 60}\n```\n{'c' * 60}\n```»")
     expect(answer(page).locator("pre")).to_have_text("c" * 60)
     assert page.evaluate(too_wide) == []
+    button(page, "Settings").tap()
+    page.set_viewport_size({"width": 340, "height": 340})  # the keyboard opens
+    expect(button(page, "Retry")).to_be_in_viewport()
     page.get_by_role("link", name="Fleet").tap()
     expect(page.locator(".worker").first).to_be_visible()
     expect(page.get_by_label("Message")).to_be_hidden()

@@ -69,17 +69,20 @@ $("#composer").onsubmit = (event) => {
   fitPrompt();
 };
 
+// Safari ends a composition before the key that ends it arrives, and tells that key only by its code.
+const isComposing = (event) => event.isComposing || event.keyCode === 229;
+
 prompt.oninput = fitPrompt;
 prompt.onkeydown = (event) => {
   // Enter also picks a word in an input method, and a phone has no Shift+Enter for a new line.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
+  if (event.key !== "Enter" || event.shiftKey || isComposing(event) || matchMedia("(pointer: coarse)").matches) return;
   event.preventDefault();
   $("#composer").requestSubmit();
 };
 
 $("#stop").onclick = () => running?.abort();
 addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.isComposing && !$("dialog[open]")) running?.abort();
+  if (event.key === "Escape" && !isComposing(event) && !$("dialog[open]")) running?.abort();
 });
 
 $("#clear").onclick = () => {
@@ -94,7 +97,9 @@ scroller.onscroll = () => {
   following = atEnd || (following && scroller.scrollTop >= scrolledTo);
   scrolledTo = scroller.scrollTop;
 };
-new ResizeObserver(() => following && scroller.scrollTo(0, scroller.scrollHeight)).observe($("#turns"));
+const follower = new ResizeObserver(() => following && scroller.scrollTo(0, scroller.scrollHeight));
+follower.observe($("#turns"));
+follower.observe(scroller); // which a phone's keyboard shrinks
 
 $("#base-url").textContent = url("v1");
 reflect();

@@ -6,7 +6,7 @@ import { plot, WINDOW } from "./plot.js";
 import { record, samples } from "./trends.js";
 import { workerCard } from "./worker.js";
 
-const COLORS = 6; // --series-0 and on, in base.css
+const COLORS = 8; // --series-0 and on, in base.css
 const color = (index) => `var(--series-${index % COLORS})`;
 
 export function showFleet(status) {

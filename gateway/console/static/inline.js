@@ -45,5 +45,7 @@ function span({ escaped, code, image, label, target, bare, both, strong, del, em
 
 function link(target, label) {
   if (!/^(https?:\/\/|mailto:)/i.test(target)) return null;
-  return h("a", { href: target, title: target, target: "_blank", rel: "noopener noreferrer" }, label);
+  const node = h("a", { href: target, title: target, target: "_blank", rel: "noopener noreferrer" }, label);
+  for (const inner of node.querySelectorAll("a")) inner.replaceWith(...inner.childNodes); // a label that is a URL
+  return node;
 }

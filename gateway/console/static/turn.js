@@ -20,6 +20,7 @@ export class Turn {
 
   #thoughts = h("div", { class: "prose" });
   #folded = h("details", { class: "reasoning", hidden: "" }, h("summary", {}, "Reasoning"), this.#thoughts);
+  #drawnReasoning = "";
   #answer = h("div", { class: "prose answer" });
   #problem = h("p", { class: "error", role: "alert", hidden: "" });
   #figures = h("span", { class: "figures" });
@@ -27,6 +28,7 @@ export class Turn {
   constructor(prompt, request, onRetry) {
     this.prompt = prompt;
     this.#request = request;
+    this.#folded.ontoggle = () => this.#drawReasoning();
     const actions = [
       copyButton("Copy", () => this.text),
       copyButton("Copy as curl", () => asCurl(request)),
@@ -65,11 +67,18 @@ export class Turn {
   #draw() {
     this.#frame = 0;
     this.#folded.hidden = !this.#reasoning.trim();
-    patch(this.#thoughts, markdown(this.#reasoning));
+    this.#drawReasoning();
     patch(this.#answer, markdown(this.text));
     this.#problem.hidden = !this.error;
     this.#problem.textContent = this.error?.message ?? "";
     this.#figures.textContent = [ENDINGS[this.#finish], ...this.#speed()].filter(Boolean).join(" · ");
+  }
+
+  /** Only when it is seen and has grown: it can be far longer than the answer, and take several frames to parse. */
+  #drawReasoning() {
+    if (!this.#folded.open || this.#drawnReasoning === this.#reasoning) return;
+    this.#drawnReasoning = this.#reasoning;
+    patch(this.#thoughts, markdown(this.#reasoning));
   }
 
   #speed() {
