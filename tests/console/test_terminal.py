@@ -83,7 +83,9 @@ def test_status_as_a_table_and_as_json(run, keyed):
 
 def test_at_a_terminal_ctrl_c_stops_the_answer_and_the_chat_goes_on(keyed):
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "gateway", "chat", "--url", keyed.url]
+    # Tests that a script started with `&` ignore SIGINT, and so would their children.
+    program = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import gateway.cli.main as cli"
+    command = [sys.executable, "-c", f"{program}; cli.main()", "chat", "--url", keyed.url]
     env = environment({"BATON_API_KEY": KEY, "TERM": "dumb"})
     process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=env)
 
