@@ -1,6 +1,6 @@
 # Written by `baton compose`. docs/deployment.md explains it.
 # It runs on the CPU. For GPUs, use deploy/compose.2gpu.yml or run `baton compose`.
-# A variable without a value is passed on from the shell or from .env, if it is set there.
+# A variable without a value is passed on from the shell, or from the .env beside this file.
 name: baton
 
 x-baton: &baton

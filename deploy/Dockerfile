@@ -41,6 +41,8 @@ RUN pip install --no-deps .
 ENV XDG_CACHE_HOME=/cache HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton
 # GPUs are numbered as nvidia-smi numbers them.
 ENV CUDA_DEVICE_ORDER=PCI_BUS_ID NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and leaves it to the image to find.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
 WORKDIR /home/baton
 EXPOSE 8001

@@ -1,5 +1,5 @@
 # Written by `baton compose`. docs/deployment.md explains it.
-# A variable without a value is passed on from the shell or from .env, if it is set there.
+# A variable without a value is passed on from the shell, or from the .env beside this file.
 name: baton
 
 x-baton: &baton

@@ -4,6 +4,7 @@ metadata:
   name: gateway
 spec:
   replicas: 2
+  progressDeadlineSeconds: 7500  # a gateway is ready only once a worker has loaded
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:

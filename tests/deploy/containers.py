@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import venv
 from pathlib import Path
 
 from tests.support.programs import program
@@ -45,7 +46,10 @@ def instructions(target):
 
 def build(target, folder):
     """Run a stage's COPY and RUN lines in a new virtual environment, and return its bin folder."""
-    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+    venv.create(folder / "venv", symlinks=True)
+    pip = shlex.join([sys.executable, "-m", "pip", "--python", str(folder / "venv/bin/python")])
+    (folder / "venv/bin/pip").write_text(f'#!/bin/sh\nexec {pip} "$@"\n')  # installing a pip would take seconds
+    (folder / "venv/bin/pip").chmod(0o755)
     source = folder / "src"
     env = outside() | {"PATH": f"{folder / 'venv/bin'}{os.pathsep}{os.environ['PATH']}", "PIP_COMPILE": "false"}
     for word, rest in instructions(target):

@@ -82,6 +82,13 @@ def test_ports_and_grace_agree_with_the_command(objects, name):
     assert pod(objects, name)["spec"]["terminationGracePeriodSeconds"] > wait + timeout
 
 
+def test_a_rollout_waits_as_long_as_a_worker_may_load(objects):
+    probe = container(objects, "worker")["startupProbe"]
+    for name in ("gateway", "worker"):
+        deadline = objects["Deployment", name]["spec"].get("progressDeadlineSeconds", 600)
+        assert deadline > probe["periodSeconds"] * probe["failureThreshold"]
+
+
 def test_gateways_find_workers_and_prometheus_finds_gateways(objects):
     (source,) = parsed(objects, "gateway")["urls"]
     assert parse_source(source) == f"dns+http://workers:{parsed(objects, 'worker')['port']}"

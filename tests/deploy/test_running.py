@@ -36,8 +36,9 @@ def project(tmp_path_factory):
     services = resolve(ROOT / "docker-compose.yml")
     folder = tmp_path_factory.mktemp("compose")
     volumes = {"secrets": tmp_path_factory.mktemp("secrets"), "models": Path.home() / ".cache"}  # saves a download
+    (home := folder / "home").mkdir()
     images = {
-        "gateway": programs(build("gateway", folder)),
+        "gateway": programs(build("gateway", folder)) | {"HOME": str(home), "XDG_CACHE_HOME": str(home / ".cache")},
         "worker": programs(Path(sys.executable).parent) | {"PYTHONPATH": str(ROOT)},
     }
     project = Project(services, folder, volumes, images)
@@ -72,6 +73,7 @@ def test_the_first_start_makes_a_key_and_streams_an_answer(project):
     with pytest.raises(openai.AuthenticationError):
         chat(project.url, "a-guess")
     assert httpx.get(f"http://127.0.0.1:{project.ports['8001']}/handshake", trust_env=False).status_code == 401
+    assert list((project.folder / "home").iterdir()) == []  # in a pod, a gateway can write only to /tmp
 
 
 def test_without_torch_the_gateway_checks_a_schema_and_calls_a_tool(project):

@@ -16,7 +16,7 @@ TEMPLATE = """\
 {% if on_cpu %}
 # It runs on the CPU. For GPUs, use deploy/compose.2gpu.yml or run `baton compose`.
 {% endif %}
-# A variable without a value is passed on from the shell or from .env, if it is set there.
+# A variable without a value is passed on from the shell, or from the .env beside this file.
 name: baton
 
 x-baton: &baton

@@ -13,8 +13,8 @@ VARIABLES = {"api-key": "BATON_API_KEY", "worker-secret": "BATON_WORKER_SECRET"}
 ON_CPU = """\
 BATON IS RUNNING ON THE CPU, AND USES NO GPU. For NVIDIA GPUs:
 
-  docker compose -f deploy/compose.2gpu.yml up                   # two GPUs
-  baton compose > gpus.yml && docker compose -f gpus.yml up      # all of this machine's
+  docker compose -f deploy/compose.2gpu.yml up --remove-orphans                # two GPUs
+  baton compose > gpus.yml && docker compose -f gpus.yml up --remove-orphans   # all of them
 """
 
 folder_argument = click.argument("folder", type=click.Path(path_type=Path))
