@@ -48,7 +48,8 @@ async def _narrate(call: Call, run: Callable[[], Awaitable[dict[str, Any]]], wri
         while True:
             data = b": waiting\n\n"
             with contextlib.suppress(TimeoutError):
-                event = await asyncio.wait_for(events.get(), KEEP_ALIVE_SECONDS)
+                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                    event = await events.get()
                 data = b"data: %s\n\n" % orjson.dumps(event)
                 if "progress" not in event:
                     return data + b"data: [DONE]\n\n"

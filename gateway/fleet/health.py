@@ -38,6 +38,8 @@ class Monitor:
         try:
             while True:
                 await self._check(worker, client)
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise asyncio.CancelledError  # Python 3.11's wait_for loses one that comes as its call returns
                 self.forget_tokenizers()
                 for _ in range(5):
                     await asyncio.sleep(INTERVAL / 5)

@@ -1,5 +1,6 @@
 """SIGTERM on workers and on the gateway, and a worker that freezes."""
 
+import asyncio
 import base64
 import contextlib
 import signal
@@ -8,9 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from gateway.fleet.fleet import Fleet
+from gateway.fleet.health import Monitor
+from gateway.fleet.worker import Worker
 from tests.support.alphabet import ENDLESS, recital
 from tests.support.fleets import AlphabetWorker, Recital, Traffic
 from tests.support.servers import Server, eventually
+from workers.protocol.messages import Health
 
 pytestmark = pytest.mark.skipif(not psutil.POSIX, reason="needs signals")
 
@@ -126,6 +131,25 @@ def test_a_frozen_worker_loses_its_answers_and_frees_them_when_it_thaws():
         victim.process.send_signal(signal.SIGCONT)
         eventually(lambda: (stats := victim.health["stats"])["running"] == stats["kv_usage"] == 0)
         server.wait_for_workers()
+
+
+def test_a_worker_is_let_go_even_as_its_health_check_returns():
+    class Client:
+        calls = 0
+
+        async def call(self, path, accept):
+            self.calls += 1
+            if self.calls == 1:
+                self.watch.cancel()
+            return Health(instance="a", pid=1, names=["a"], state="loading").model_dump()
+
+    async def main():
+        client = Client()
+        client.watch = asyncio.create_task(Monitor(Fleet(1), 60).watch(Worker("a"), client))
+        await asyncio.wait([client.watch], timeout=5)
+        assert client.watch.cancelled() and client.calls == 1
+
+    asyncio.run(main())
 
 
 def test_without_its_secret_a_worker_tells_only_its_state():
