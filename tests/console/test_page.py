@@ -252,15 +252,18 @@ def test_it_works_behind_a_prefix_and_gradios_address_leads_to_it(tab, keyed):
 def test_it_fits_a_phone_and_follows_the_theme(tab, keyed):
     phone = {"viewport": {"width": 340, "height": 640}, "is_mobile": True, "has_touch": True, "color_scheme": "dark"}
     page = tab(keyed.url, **phone)
+    status = keyed.http.get("/status").json()
+    status["workers"] = [status["workers"][0] | {"id": f"10.244.0.{n}:8001", "state": "ready"} for n in range(16)]
+    page.route("**/status", lambda route: route.fulfill(json=status))
+    expect(page.locator("#health")).to_have_text("16 workers ready")  # the header at its widest
     too_wide = """[...document.querySelectorAll("html, #top, #settings, #scroller, #fleet-view")]
         .filter((node) => node.scrollWidth > node.clientWidth || node.clientWidth > 340).map((node) => node.id)"""
-    button(page, "Settings").tap()
     send(page, f"«{'w' * 60}\n```\n{'c' * 60}\n```»")
     expect(answer(page).locator("pre")).to_have_text("c" * 60)
-    assert page.evaluate(too_wide) == []
-    button(page, "Settings").tap()
-    page.set_viewport_size({"width": 340, "height": 340})  # the keyboard opens
+    button(page, "Settings").tap()  # like the keyboard, this leaves the conversation less room
+    expect(page.get_by_label("Greedy")).to_be_visible()
     expect(button(page, "Retry")).to_be_in_viewport()
+    assert page.evaluate(too_wide) == []
     page.get_by_role("link", name="Fleet").tap()
     expect(page.locator(".worker").first).to_be_visible()
     expect(page.get_by_label("Message")).to_be_hidden()
