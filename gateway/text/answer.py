@@ -131,6 +131,8 @@ class Answer:
         for place, token in enumerate(event["ids"]):
             self.ids.append(token)
             if token in self.request.stop_ids:
+                if logprobs and self._echo is not None:  # lm-eval drops the last logprob, taking it for this one
+                    self._held.append(Token(token, self._decoded, logprobs[place]))
                 break  # it counts as generated, but is no part of the text
             text = self._decoder.push(token)
             if logprobs:

@@ -129,6 +129,12 @@ def test_echo_scores_a_batch_of_prompts_as_the_model_does(smol, model, tokenizer
     assert reply["usage"]["completion_tokens"] == 0
 
 
+def test_an_echo_scores_the_token_that_ends_the_answer_too(smol, tokenizer):
+    options = {"echo": True, "logprobs": 1, "max_tokens": 1, "logit_bias": {tokenizer.eos_token_id: 100}}
+    (choice,) = smol.post("/v1/completions", prompt=[100, 101], **options)["choices"]
+    assert (choice["finish_reason"], choice["logprobs"]["tokens"][2:]) == ("stop", [tokenizer.eos_token])
+
+
 def test_a_text_completion_equals_generate(smol, model, tokenizer):
     chunks = smol.client.completions.create(model=SMOL, prompt="Once upon a", temperature=0, stream=True)
     expected = tokenizer.decode(greedy(model, tokenizer.encode("Once upon a"), 16))
