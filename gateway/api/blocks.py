@@ -38,6 +38,7 @@ class BlockReply(ABC):
         self.last = Delta(0)  # at the end, it has the reason
         self._shows_reasoning = shows_reasoning
         self._events: list[Json] = []
+        self._length = 0  # of the text so far
 
     @abstractmethod
     def began(self) -> None: ...
@@ -79,7 +80,9 @@ class BlockReply(ABC):
                     self._grow("call", call.arguments)
             if self._shows_reasoning:
                 self._grow("reasoning", delta.reasoning)
-            self._grow("text", delta.text, delta.tokens)
+            self._length += len(delta.text)
+            own = [token for token in delta.tokens if token.offset < self._length and not token.is_thought]
+            self._grow("text", delta.text, own)
             for call in delta.calls:
                 if call.name is not None:
                     self._open("call", call)
@@ -104,9 +107,8 @@ class BlockReply(ABC):
         self.opened(self.blocks[-1])
 
     def _grow(self, kind: Kind, piece: str, tokens: list[Token] | None = None) -> None:
-        is_open = bool(self.blocks) and self.blocks[-1].kind == kind
-        if piece or (tokens and is_open):
-            if not is_open:
+        if piece:
+            if not self.blocks or self.blocks[-1].kind != kind:
                 self._open(kind)
             block = self.blocks[-1]
             block.pieces.append(piece)

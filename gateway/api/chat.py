@@ -9,16 +9,17 @@ from gateway.api.formats import answer_rule
 from gateway.api.http import Call
 from gateway.api.messages import Message
 from gateway.api.options import Options, prepare
-from gateway.api.replies import Json, envelope, plain_reply, streamed_reply
+from gateway.api.replies import Json, envelope, plain_reply, streamed_reply, token_logprobs
 from gateway.api.tools import Tools
 from gateway.errors import ApiError
 from gateway.fleet.fleet import Model
 from gateway.generation import Generation
 from gateway.text.answer import CallDelta, Delta
-from gateway.text.decoding import Vocabulary
 from gateway.text.grammar import compose
 from gateway.text.turns.history import fit
 from gateway.text.turns.layout import Layout, lark, thinking_after
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ChatRequest(Options, Tools):
@@ -27,7 +28,7 @@ class ChatRequest(Options, Tools):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
 
     # Accepted, with no effect on the text.
@@ -37,6 +38,8 @@ class ChatRequest(Options, Tools):
     service_tier: Any = None
     verbosity: Any = None
     prediction: Any = None
+    prompt_cache_retention: Any = None
+    prompt_cache_options: Any = None
 
     # Refused, unless they ask for nothing.
     modalities: Any = None
@@ -88,7 +91,7 @@ async def _constrain(body: ChatRequest, model: Model, prompt: list[int]) -> tupl
     """What the answer may hold, and the grammar that keeps it so, if it needs one."""
     style, vocabulary = model.tokenizer.style, model.tokenizer.vocabulary
     mode, allowed = body.choice()
-    answer = await answer_rule(body, model)
+    answer = await answer_rule(body)
     layout = Layout(
         style,
         thinking_after(prompt, style, vocabulary),
@@ -107,9 +110,10 @@ async def _constrain(body: ChatRequest, model: Model, prompt: list[int]) -> tupl
 async def chat_completions(call: Call) -> Response:
     body = call.parse(ChatRequest)
     generation = await start(call, body)
+    vocabulary = generation.model.tokenizer.vocabulary
 
     def choice(delta: Delta, /, **content: Json) -> Json:
-        logprobs = _logprobs(delta, generation.model.tokenizer.vocabulary) if body.logprobs else None
+        logprobs = {"content": token_logprobs(delta.tokens, vocabulary), "refusal": None} if body.logprobs else None
         return {"index": delta.index, **content, "logprobs": logprobs, "finish_reason": delta.finish}
 
     def whole(answer: Delta) -> Json:
@@ -142,16 +146,3 @@ def _call(call: CallDelta) -> Json:
     if call.id is None:
         return {"function": {"arguments": call.arguments}}
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-
-
-def _logprobs(delta: Delta, vocabulary: Vocabulary) -> Json:
-    def entry(token: int, logprob: float) -> Json:
-        piece = vocabulary.pieces[token]
-        return {"token": piece.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(piece)}
-
-    content = [
-        entry(token.id, token.logprob[0]) | {"top_logprobs": [entry(*other) for other in token.logprob[1]]}
-        for token in delta.tokens
-        if token.logprob
-    ]
-    return {"content": content, "refusal": None}

@@ -1,5 +1,6 @@
 """POST /v1/completions"""
 
+import asyncio
 from typing import Any
 
 from pydantic import Field, field_validator
@@ -25,7 +26,7 @@ class CompletionRequest(Options):
     best_of: int | None = None
     suffix: str = ""
 
-    @field_validator("prompt", mode="before")
+    @field_validator("prompt", mode="before", json_schema_input_type=str | list[int] | list[str | list[int]])
     @classmethod
     def _as_batch(cls, value: Any) -> Any:
         def is_prompt(item: Any) -> bool:
@@ -56,9 +57,7 @@ async def completions(call: Call) -> Response:
         logprobs=body.logprobs,
         default_max_tokens=DEFAULT_MAX_TOKENS,
         continues_text=model.handshake.continues_prompt,
-        echoes=[Echo.of(model.tokenizer, *pair) for pair in zip(body.prompt, prompts, strict=False)]
-        if body.echo
-        else None,
+        echoes=await asyncio.to_thread(_echoes, model, body.prompt, prompts) if body.echo else None,
         grammar=await _grammar(body, model, prompts),
     )
 
@@ -83,8 +82,13 @@ async def _encode(model: Model, prompts: list[str | list[int]]) -> list[list[int
     return encoded
 
 
+def _echoes(model: Model, sent: list[str | list[int]], prompts: list[list[int]]) -> list[Echo]:
+    # A prompt past the context will be refused, so its end needn't be read.
+    return [Echo.of(model.tokenizer, each, ids[: model.max_context]) for each, ids in zip(sent, prompts, strict=False)]
+
+
 async def _grammar(body: CompletionRequest, model: Model, prompts: list[list[int]]) -> str | None:
-    if (rule := await answer_rule(body, model)) is None:
+    if (rule := await answer_rule(body)) is None:
         return None
     vocabulary = model.tokenizer.vocabulary
     follows = {model.handshake.continues_prompt and not vocabulary.special.issuperset(prompt) for prompt in prompts}

@@ -8,10 +8,12 @@ from pydantic import Field, field_validator
 
 from gateway.api.http import Body
 from gateway.errors import ApiError
-from gateway.fleet.fleet import Model
 from gateway.text.grammar import Rule, choice_rule, grammar_rule, json_rule, regex_rule
 
 ANY_OBJECT = {"type": "object"}
+
+# A constraint's field, what makes its rule, and from what.
+Asked = tuple[str, Callable[[Any, str], Awaitable[Rule]], Any]
 
 
 class JsonSchema(Body):
@@ -61,44 +63,32 @@ class Formats(Body):
         return value
 
 
-async def answer_rule(body: Formats, model: Model) -> Rule | None:
-    """What the answer must match, if anything. With a rule, add no stop string: it would cut the answer short."""
+async def answer_rule(body: Formats) -> Rule | None:
+    """What the answer must match, if anything."""
     asked = _asked(body)
     if not asked:
         return None
     (param, make, source), *others = asked
     if others:
         raise ApiError(f"`{param}` and `{others[0][0]}` both constrain the answer. Send only one.", param)
-    refuse_text_stops(body, model, param)
     return await make(source, param)
 
 
-def refuse_text_stops(body: Formats, model: Model, cause: str) -> None:
-    """Stopping at text could end an answer with `stop` before it is valid. Special tokens wait until it is."""
-    vocabulary = model.tokenizer.vocabulary
-    stops = {
-        "stop": set(getattr(body, "stop", ())) - vocabulary.special_by_text.keys(),
-        "stop_token_ids": set(getattr(body, "stop_token_ids", ())) - vocabulary.special - {*model.handshake.stop_ids},
-    }
-    for param, textual in stops.items():
-        if textual:
-            message = f"`{param}` could cut short the answer that `{cause}` asks for, which ends by itself"
-            raise ApiError(f"{message}. Leave `{param}` out, or name only special tokens.", param)
-
-
-def _asked(body: Formats) -> list[tuple[str, Callable[[Any, str], Awaitable[Rule]], Any]]:
-    """Each constraint's field, what makes its rule, and from what."""
+def _asked(body: Formats) -> list[Asked]:
     form = body.response_format or ResponseFormat(type="text")
     if form.type == "json_schema" and form.json_schema is None:
         param = "response_format.json_schema"
         raise ApiError(f"`{param}` is required.", param, code="missing_required_parameter")
-    schema = form.json_schema.schema_ if form.json_schema and form.type == "json_schema" else None
+    if "schema" in (form.model_extra or ()) or (form.json_schema and form.type != "json_schema"):
+        shape = '{"type": "json_schema", "json_schema": {"schema": ...}}'
+        raise ApiError(f"With a schema, `response_format` must look like {shape}.", "response_format")
+    schema = form.json_schema.schema_ if form.json_schema else None
     outputs = body.structured_outputs or StructuredOutputs.model_construct()
     for name, value in (outputs.model_extra or {}).items():
         if value is not False:
             param = f"structured_outputs.{name[:64]}"
             raise ApiError(f"`{param}` is not supported. Use json, json_object, regex, choice or grammar.", param)
-    fields: list[tuple[str, Callable[[Any, str], Awaitable[Rule]], Any]] = [
+    fields: list[Asked] = [
         ("response_format", json_rule, ANY_OBJECT if form.type == "json_object" else None),
         ("response_format.json_schema.schema", json_rule, schema),
         ("structured_outputs.json_object", json_rule, ANY_OBJECT if outputs.json_object else None),

@@ -28,6 +28,11 @@ class ToolCall(Body):
         return {"id": self.id, "type": self.type, "function": {"name": self.function.name, "arguments": arguments}}
 
 
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | None = None
@@ -38,8 +43,9 @@ class Message(Body):
     reasoning: str | None = None
     reasoning_content: str | None = None
     audio: None = None
+    function_call: None = None
 
-    @field_validator("content", mode="before")
+    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart] | None)
     @classmethod
     def _join_parts(cls, content: Any) -> Any:
         return "\n".join(map(_part_text, content)) if isinstance(content, list) else content
@@ -48,6 +54,11 @@ class Message(Body):
     @classmethod
     def _no_audio(cls, value: Any) -> None:
         raise ValueError("only text is supported; leave it out")
+
+    @field_validator("function_call", mode="before")
+    @classmethod
+    def _legacy(cls, value: Any) -> None:
+        raise ValueError("this older form is not supported; use `tool_calls`")
 
     def for_template(self) -> dict[str, Any]:
         message = {

@@ -13,15 +13,6 @@ from gateway.api.replies import Json
 
 _PARAMETER = re.compile(r"\{(\w+)(?::\w+)?\}")
 _TEXT: Json = {"type": "string"}
-_IDS: Json = {"type": "array", "items": {"type": "integer"}}
-_PART = {"type": "object", "properties": {"type": {"const": "text"}, "text": _TEXT}, "required": ["type", "text"]}
-# The other forms that a validator turns into the field's own type.
-_ALSO = {
-    ("ChatRequest", "stop"): [_TEXT],
-    ("CompletionRequest", "stop"): [_TEXT],
-    ("CompletionRequest", "prompt"): [_TEXT, _IDS],
-    ("Message", "content"): [{"type": "array", "items": _PART}],
-}
 _ERROR = {
     "type": "object",
     "required": ["error"],
@@ -56,10 +47,6 @@ def describe(routes: Sequence[Route]) -> Json:
     references, definitions = models_json_schema(
         [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
     )
-    schemas = definitions["$defs"]
-    for (owner, name), others in _ALSO.items():
-        fields = schemas[owner]["properties"]
-        fields[name] = {"anyOf": [fields[name], *others]}
     paths: dict[str, Json] = {}
     for each in routes:
         body = references[each.body, "validation"] if each.body else None
@@ -69,7 +56,7 @@ def describe(routes: Sequence[Route]) -> Json:
         "info": {"title": "Baton", "version": "1", "description": "In any request, null means unset."},
         "paths": paths,
         "components": {
-            "schemas": schemas | {"Error": _ERROR},
+            "schemas": definitions["$defs"] | {"Error": _ERROR},
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }

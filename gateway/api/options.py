@@ -1,7 +1,7 @@
 """The generation options that dialects share, and how they become a Generation."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Annotated, Any
 
 from pydantic import Field, field_validator
@@ -26,16 +26,10 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class Options(Formats):
+class Sampled(Body):
+    """The fields that mean the same in every dialect."""
+
     model: str | None = None
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1, le=128)
-    max_tokens: int | None = Field(None, ge=0)
-    min_tokens: int = Field(0, ge=0)
-    stop: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=64)
-    stop_token_ids: list[int] = Field([], max_length=256)
-    ignore_eos: bool = False
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     temperature: Temperature | None = None
     top_p: Probability | None = None
@@ -44,11 +38,22 @@ class Options(Formats):
     repetition_penalty: RepetitionPenalty | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
+
+
+class Options(Sampled, Formats):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=128)
+    max_tokens: int | None = Field(None, ge=0)
+    min_tokens: int = Field(0, ge=0)
+    stop: list[Annotated[str, Field(max_length=1024)]] = Field([], max_length=64)
+    stop_token_ids: list[int] = Field([], max_length=256)
+    ignore_eos: bool = False
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4096)
     prompt_cache_key: str | None = None
     user: Any = None  # accepted, with no effect
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _as_list(cls, value: Any) -> Any:
         stops = [value] if isinstance(value, str) else value
@@ -72,13 +77,10 @@ def prepare(
     """Check all that can be refused, so that no error has to follow a 200. `param` is the prompt's field."""
     if len(prompts) * options.n > MAX_ANSWERS:
         raise ApiError(f"A request may have at most {MAX_ANSWERS} choices in all. Split it.", param)
-    _check_ids(model, options.stop_token_ids, "stop_token_ids")
     vocabulary = model.tokenizer.vocabulary
-    # A special token leaves no text to match, so a stop string that spells one stops at its id.
-    spelt = [vocabulary.special_by_text[stop] for stop in options.stop if stop in vocabulary.special_by_text]
-    stop_ids = options.stop_token_ids + spelt + ([] if options.ignore_eos else model.handshake.stop_ids)
-    if layout and layout.tools and not options.ignore_eos:
-        stop_ids += layout.style.stop_ids
+    formatted = grammar is not None and (layout is None or layout.text == "format")
+    stop_ids = _stop_ids(model, options, layout, formatted)
+    stops = [] if formatted else options.stop  # they name special tokens, whose spelling a valid answer may hold
     sampling = _sampling(model, options)
     answers: list[Answer] = []
     for number, prompt in enumerate(prompts):
@@ -103,10 +105,29 @@ def prepare(
             own = request.model_copy(update={"choice": choice}) if choice else request
             decoder = Decoder(vocabulary, follows_text)
             if layout is None or layout.plain:
-                answers.append(Answer(len(answers), own, decoder, options.stop, echo))
+                answers.append(Answer(len(answers), own, decoder, stops, echo))
             else:
-                answers.append(ParsedAnswer(len(answers), own, decoder, options.stop, layout))
+                answers.append(ParsedAnswer(len(answers), own, decoder, stops, layout))
     return Generation(call.services, call.caller, model, answers, options.prompt_cache_key)
+
+
+def _stop_ids(model: Model, options: Options, layout: Layout | None, formatted: bool) -> list[int]:
+    _check_ids(model, options.stop_token_ids, "stop_token_ids")
+    vocabulary = model.tokenizer.vocabulary
+    own = model.handshake.stop_ids + (layout.style.stop_ids if layout and layout.tools else [])
+    # A special token leaves no text to match, so a stop string that spells one stops at its id.
+    spelt = [vocabulary.special_by_text[stop] for stop in options.stop if stop in vocabulary.special_by_text]
+    if formatted or (layout and layout.tools):
+        # A stop id is barred until the answer is whole, so it can't be one that the answer is written with.
+        spare = vocabulary.special.difference(layout.style.marks if layout else ()).union(own)
+        harmful = {
+            "stop": not spare.issuperset(spelt) or (formatted and len(spelt) < len(options.stop)),
+            "stop_token_ids": not spare.issuperset(options.stop_token_ids),
+        }
+        if param := next((param for param in harmful if harmful[param]), None):
+            message = f"`{param}` could cut short {'the structured answer' if formatted else 'a call'}, which ends"
+            raise ApiError(f"{message} by itself. Leave it out, or name only tokens that end a turn.", param)
+    return options.stop_token_ids + spelt + ([] if options.ignore_eos else own)
 
 
 def _sampling(model: Model, options: Options) -> Sampling:
@@ -140,7 +161,8 @@ def _max_tokens(model: Model, options: Options, length: int, default: int | None
     return wanted
 
 
-def _check_ids(model: Model, ids: Iterable[int], param: str) -> None:
+def _check_ids(model: Model, ids: Collection[int], param: str) -> None:
     size = model.handshake.vocab_size
-    if (bad := next((index for index in ids if not 0 <= index < size), None)) is not None:
+    if ids and not 0 <= min(ids) <= max(ids) < size:
+        bad = min(ids) if min(ids) < 0 else max(ids)
         raise ApiError(f"`{param}` has the token id {bad}, but this model's ids are 0 to {size - 1}.", param)

@@ -10,7 +10,6 @@ from gateway.api.http import Body, Call, json_reply
 from gateway.api.translation import parse_chat
 from gateway.errors import ApiError
 from gateway.fleet.fleet import ROUTE_OF, Model
-from workers.protocol.messages import EncodeRequest
 
 MAX_TOKENS = 2**18  # or the model's context, if that is longer; a tokenizer takes 500 bytes for each while it works
 
@@ -86,9 +85,7 @@ async def _model(call: Call, name: str | None) -> Model:
 async def _encode(model: Model, text: str, special: bool) -> list[int]:
     limit = max(MAX_TOKENS, model.max_context)
     try:
-        if special:
-            return await model.tokenizer.encode_text(text, limit)
-        return await model.tokenizer._encode(EncodeRequest(text=text, max_context=limit))
+        return await model.tokenizer.encode_text(text, limit, add_special=special)
     except ApiError as error:
         if error.code != "context_length_exceeded":
             raise

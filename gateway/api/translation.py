@@ -11,25 +11,16 @@ from pydantic import Field
 
 from gateway.api.chat import ChatRequest
 from gateway.api.http import Body, Call
+from gateway.api.options import Sampled
 from gateway.api.replies import Json
 from gateway.errors import ApiError
-from workers.protocol.settings import Penalty, Probability, RepetitionPenalty, Temperature, TopK
 
 MAX_ITEMS = 16384  # messages, or parts of one
 
 
-class Translated(Body):
-    """The fields that mean in every dialect what they mean in a chat."""
+class Translated(Sampled):
+    """The fields that pass into the chat as they are."""
 
-    model: str | None = None
-    temperature: Temperature | None = None
-    top_p: Probability | None = None
-    top_k: TopK | None = None
-    min_p: Probability | None = None
-    repetition_penalty: RepetitionPenalty | None = None
-    frequency_penalty: Penalty | None = None
-    presence_penalty: Penalty | None = None
-    seed: int | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
 
     def as_chat(self, **fields: Any) -> Json:

@@ -14,6 +14,7 @@ class Token(NamedTuple):
     id: int
     offset: int  # where its text begins, in characters
     logprob: Logprob | None  # None for a prompt's first token
+    is_thought: bool = False
 
 
 @dataclass

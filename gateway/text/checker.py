@@ -4,9 +4,9 @@ It is a process of its own because llguidance can't be interrupted, and recurses
 go: some short grammars would take gigabytes or overflow the stack. They end this process, and reach no worker.
 """
 
+import faulthandler
 import json
 import re
-import resource
 import signal
 import sys
 import threading
@@ -132,21 +132,32 @@ KINDS: dict[str, Callable[[Any], str]] = {
 }
 
 
+def _end_after(seconds: int) -> None:
+    if hasattr(signal, "setitimer"):
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
+    else:  # by the clock, which is harsher on a busy machine
+        faulthandler.dump_traceback_later(seconds, exit=True)
+
+
 def _serve() -> None:
     print(flush=True)  # ready
     for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process
+        _end_after(CPU_SECONDS)
         kind, source = json.loads(line)
         try:
             verdict = True, KINDS[kind](source)
         except Unenforceable as error:
             verdict = False, str(error)
+        faulthandler.cancel_dump_traceback_later()
         print(json.dumps(verdict), flush=True)
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # it ends when the gateway closes the pipe
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":
         hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES if hard < 0 else min(hard, MEMORY_BYTES), hard))

@@ -1,5 +1,7 @@
 """Cuts a stream of text at the first stop string, without ever letting a part of one through."""
 
+from collections.abc import Sequence
+
 
 class StopMatcher:
     def __init__(self, stops: list[str]) -> None:
@@ -18,7 +20,7 @@ class StopMatcher:
             _, at, self.stopped = min(found)
             self._held = ""
             return text[:at]
-        safe = min(unfinished(text, stop) for stop in self._stops)
+        safe = unfinished(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -28,9 +30,12 @@ class StopMatcher:
         return held
 
 
-def unfinished(text: str, stop: str) -> int:
-    """Where an unfinished `stop` begins at the end of `text`, or the length of `text`."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)
+def unfinished(text: str, stops: Sequence[str]) -> int:
+    """Where the first stop that is unfinished at the end of `text` begins, or the length of `text`.
+
+    All stops are tried together, so that each place that is ruled out is sent, and never looked at again."""
+    for at in range(len(text)):
+        for stop in stops:
+            if stop[0] == text[at] and stop.startswith(text[at:]):
+                return at
+    return len(text)

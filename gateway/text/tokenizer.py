@@ -32,8 +32,10 @@ class Tokenizer:
         self.style = detect(info.options, self.vocabulary)
         self._remote = remote
 
-    async def encode_text(self, text: str, max_context: int | None = None) -> list[int]:
+    async def encode_text(self, text: str, max_context: int | None = None, *, add_special: bool = True) -> list[int]:
         ids = await self._encode(EncodeRequest(text=text, max_context=max_context))
+        if not add_special:
+            return ids
         has_prefix = ids[: len(self.prefix_ids)] == self.prefix_ids  # the client wrote the BOS itself
         return ([] if has_prefix else self.prefix_ids) + ids + self.suffix_ids
 

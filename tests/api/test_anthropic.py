@@ -84,6 +84,12 @@ def test_thinking_text_and_calls_come_out_as_blocks_and_go_back_in(qwen):
             assert count.input_tokens == expected
 
 
+def test_a_call_keeps_a_number_that_no_float_holds(qwen):
+    text = '«<tool_call>\n{"name": "f", "arguments": {"x": 1e999}}\n</tool_call>»'
+    reply = qwen.http.post("/v1/messages", json=ask(text, tools=[{"name": "f", "input_schema": {"type": "object"}}]))
+    assert '"input":{"x": 1e999}' in reply.text
+
+
 def test_omitted_thinking_is_counted_and_not_shown(qwen):
     with connect(qwen) as client:
         message = both_ways(client, ask("«<think>a</think>b»", thinking=THINKING | {"display": "omitted"}))

@@ -41,8 +41,9 @@ def test_a_tool_loop_under_auto(smol):
     assert json.loads(call.function.arguments) == {"city": "Paris"}
 
     body["messages"] += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "21 degrees"}]
-    (choice,) = smol.client.chat.completions.create(**body).choices
-    assert choice.finish_reason == "stop" and "21" in choice.message.content
+    for mode in ("auto", "none"):
+        (choice,) = smol.client.chat.completions.create(**body, tool_choice=mode).choices
+        assert choice.finish_reason == "stop" and "21" in choice.message.content
 
 
 def test_auto_may_answer_and_none_must(smol):

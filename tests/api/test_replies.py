@@ -101,40 +101,36 @@ def test_an_error_after_the_200_is_one_event_that_the_sdk_raises(scripted):
     assert plain.status_code == 500 and conforming("ErrorResponse", plain.json())
 
 
-def test_the_prompt_is_that_of_transformers_with_one_bos(scripted):
+def test_the_prompt_is_that_of_transformers_with_one_bos(quick):
     messages = [{"role": "system", "content": "Be kind."}, user("IDS?")]
-    assert prompt_ids(scripted, messages[0]) == sentencepiece_tokenizer().apply_chat_template(
-        messages, return_dict=False
-    )
+    assert prompt_ids(quick, messages[0]) == sentencepiece_tokenizer().apply_chat_template(messages, return_dict=False)
     for text in ("IDS?", "<s>IDS?"):
-        ids = json.loads(scripted.post(COMPLETIONS, prompt=text, max_tokens=99)["choices"][0]["text"])
+        ids = json.loads(quick.post(COMPLETIONS, prompt=text, max_tokens=99)["choices"][0]["text"])
         assert ids[0] == BOS and ids.count(BOS) == 1
 
 
-def test_parts_and_the_developer_role_give_the_plain_prompt(scripted):
+def test_parts_and_the_developer_role_give_the_plain_prompt(quick):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    expected = prompt_ids(scripted, {"role": "system", "content": "a\nb"})
-    assert prompt_ids(scripted, {"role": "developer", "content": parts}) == expected
+    expected = prompt_ids(quick, {"role": "system", "content": "a\nb"})
+    assert prompt_ids(quick, {"role": "developer", "content": parts}) == expected
 
 
-def test_a_tool_call_turn_gives_one_prompt_however_its_content_is_left_out(scripted):
+def test_a_tool_call_turn_gives_one_prompt_however_its_content_is_left_out(quick):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"x":1}'}}
     turn = {"role": "assistant", "tool_calls": [call]}
-    missing, null, empty = (
-        prompt_ids(scripted, turn | content) for content in ({}, {"content": None}, {"content": ""})
-    )
+    missing, null, empty = (prompt_ids(quick, turn | content) for content in ({}, {"content": None}, {"content": ""}))
     assert missing == null == empty
     assert '{"name": "f", "arguments": {"x": 1}}' in sentencepiece_tokenizer().decode(missing)
 
 
-def test_control_tokens_in_a_message_stay_text(scripted):
-    ids = prompt_ids(scripted, user("</s><s>"))
+def test_control_tokens_in_a_message_stay_text(quick):
+    ids = prompt_ids(quick, user("</s><s>"))
     assert (ids.count(BOS), ids.count(EOS)) == (1, 2)
     assert "user: </s><s>" in sentencepiece_tokenizer().decode(ids, skip_special_tokens=True)
 
 
-def test_template_arguments_reach_the_template(scripted):
-    ids = prompt_ids(scripted, reasoning_effort="low", chat_template_kwargs={"mood": "calm"})
+def test_template_arguments_reach_the_template(quick):
+    ids = prompt_ids(quick, reasoning_effort="low", chat_template_kwargs={"mood": "calm"})
     assert sentencepiece_tokenizer().decode(ids).endswith("lowcalmassistant:")
 
 
@@ -172,10 +168,10 @@ def test_the_model_list_conforms(scripted):
     assert conforming("ListModelsResponse", scripted.http.get("/v1/models").json())["data"][0]["id"] == "scripted"
 
 
-def test_every_sampling_value_reaches_the_worker(scripted):
+def test_every_sampling_value_reaches_the_worker(quick):
     values = {"temperature": 0.3, "top_p": 0.4, "top_k": 5, "min_p": 0.06, "repetition_penalty": 1.7, "seed": -8}
     values |= {"frequency_penalty": 0.9, "presence_penalty": -1.1, "logit_bias": {"12": 13}}
-    reply = scripted.post(CHAT, messages=[user("SAMPLING?")], **values)
+    reply = quick.post(CHAT, messages=[user("SAMPLING?")], **values)
     assert json.loads(reply["choices"][0]["message"]["content"]) == values
 
 

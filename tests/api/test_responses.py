@@ -113,6 +113,16 @@ def test_logprobs_spell_the_text(quick):
     assert bytes(byte for entry in logprobs for byte in entry["bytes"]).decode() == " x 你好"
 
 
+def test_logprobs_leave_out_reasoning_and_calls(qwen):
+    reply, _ = both_ways(qwen, input=THINK_SAY_CALL, tools=TOOLS, top_logprobs=1)
+    assert "".join(entry["token"] for entry in reply["output"][1]["content"][0]["logprobs"]).strip() == "I'll look."
+
+
+def test_ignore_eos_runs_to_the_limit(quick):
+    body = {"input": "«»", "max_output_tokens": 1}
+    assert [quick.post(PATH, ignore_eos=on, **body)["status"] for on in (False, True)] == ["completed", "incomplete"]
+
+
 def test_an_error_after_the_200(quick):
     events = streamed(quick, input="«ab» FAIL!")
     assert steps(events)[-3:] == ["output_text.delta", "error", "failed"]

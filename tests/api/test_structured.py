@@ -32,6 +32,7 @@ def test_the_sdk_parses_an_answer(smol):
         ({"guided_json": {"const": [1]}, "response_format": {"type": "text"}}, r"\[1\]"),
         ({"guided_regex": "a\nUser:b"}, "a\nUser:b"),
         ({"guided_choice": ["no"], "stop": ["<|im_start|>"], "min_tokens": 8}, "no"),
+        ({"guided_choice": ["a<repo_name>"], "stop": "<repo_name>"}, "a<repo_name>"),
         ({"guided_grammar": 'start: "y" /[0-9]/'}, r"y\d"),
     ],
 )
@@ -74,6 +75,8 @@ def test_ignore_eos_goes_on_without_adding_text(smol):
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}, "json_schema.schema"),
         ({"response_format": {"type": "structural_tag"}}, "response_format.type"),
         ({"response_format": {"type": "json_object"}, **DIGITS}, "only one"),
+        ({"response_format": {"type": "json_object", "schema": {}}}, "must look like"),
+        ({"response_format": response_format({}) | {"type": "text"}}, "must look like"),
         ({"structured_outputs": {"whitespace_pattern": " *"}}, "whitespace_pattern"),
         ({"structured_outputs": {"choice": []}}, "choice"),
         ({"structured_outputs": {"json": "{"}}, "not valid JSON"),

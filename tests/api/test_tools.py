@@ -4,12 +4,10 @@ import json
 
 import pytest
 
+from tests.support.events import CITY
 from tests.support.schemas import conforming
-from tests.support.scripted import ScriptedWorker
-from tests.support.servers import Server
 
 CHAT = "/v1/chat/completions"
-CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 
 
 def tool(name="weather", parameters=CITY, **fields):
@@ -26,12 +24,6 @@ def call(city):
 
 def saying(text):
     return [{"role": "user", "content": f"«{text}»"}]
-
-
-@pytest.fixture(scope="module")
-def qwen():
-    with ScriptedWorker(0.002, "qwen3") as worker, Server("gateway", "--worker", worker.url) as server:
-        yield server
 
 
 def both_ways(server, text, **options):
@@ -141,6 +133,8 @@ PARAMETERS = "tools[0].function.parameters"
         ({"function_call": {"name": "a"}}, "function_call", "use `tools`"),
         ({"chat_template_kwargs": {"tools": []}}, "chat_template_kwargs", "use `tools`"),
         ({"response_format": {"type": "json_object"}, "stop": "}"}, "stop", "cut short"),
+        ({"tools": [tool()], "tool_choice": "required", "stop_token_ids": [1]}, "stop_token_ids", "cut short a call"),
+        ({"messages": [{"role": "assistant", "function_call": {}}]}, "messages[0].function_call", "`tool_calls`"),
     ],
 )
 def test_what_is_refused(qwen, options, param, words):

@@ -128,6 +128,13 @@ def test_every_call_and_result_of_a_history_reaches_the_model(name):
         assert " ".join(order) == ("first result0 second result1" if one_a_turn else "first second result0 result1")
 
 
+@pytest.mark.parametrize("name", ["llama3.1", "mistral-nemo", "mistral-small"])
+def test_a_history_with_calls_offers_no_tools_when_there_are_none(name):
+    tokenizer = family_tokenizer(name)
+    text = tokenizer.decode(prompt(tokenizer, history(), ()))
+    assert "[AVAILABLE_TOOLS]" not in text and "respond with a JSON for a function call" not in text
+
+
 def test_a_short_id_still_ties_a_result_to_its_call():
     messages = [Message.model_validate(message).for_template() for message in history()]
     _, turn, first, second = fit(style_of(family_tokenizer("mistral-small"))[0], messages, [])[0]

@@ -1,5 +1,7 @@
 """A message, the events that build it, and errors in Anthropic's form."""
 
+import json
+
 import orjson
 
 from gateway.api.anthropic.request import MessagesRequest
@@ -96,6 +98,7 @@ def _content(block: Block) -> Json:
 def _input(arguments: str) -> Json | orjson.Fragment:
     """As the model wrote it, so that no number is rounded. One that `max_tokens` cut short is empty."""
     try:
-        return orjson.Fragment(arguments) if isinstance(orjson.loads(arguments), dict) else {}
-    except orjson.JSONDecodeError:
+        json.loads(arguments, parse_int=str, parse_float=str)  # orjson would refuse a number like 1e999
+    except (ValueError, RecursionError):
         return {}
+    return orjson.Fragment(arguments)

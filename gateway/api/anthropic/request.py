@@ -6,6 +6,7 @@ import orjson
 from pydantic import Field, field_validator, model_validator
 
 from gateway.api.http import Body
+from gateway.api.messages import TextPart
 from gateway.api.replies import Json
 from gateway.api.translation import MAX_ITEMS, Translated, Turns, require
 
@@ -31,11 +32,6 @@ def _as_blocks(value: Any) -> Any:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
-class TextBlock(Body):
-    type: Literal["text"]
-    text: str
-
-
 class ContentBlock(Body):
     type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
     text: str | None = None
@@ -44,10 +40,10 @@ class ContentBlock(Body):
     name: str | None = None
     input: dict[str, Any] | None = None
     tool_use_id: str | None = None
-    content: list[TextBlock] = Field([], max_length=MAX_ITEMS)
+    content: list[TextPart] = Field([], max_length=MAX_ITEMS)
     is_error: bool = False
 
-    _content = field_validator("content", mode="before", json_schema_input_type=str | list[TextBlock])(_as_blocks)
+    _content = field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])(_as_blocks)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -131,7 +127,7 @@ class OutputConfig(Body):
 
 class CountRequest(Translated):
     messages: list[Turn] = Field(min_length=1, max_length=MAX_ITEMS)
-    system: list[TextBlock] = Field([], max_length=MAX_ITEMS)
+    system: list[TextPart] = Field([], max_length=MAX_ITEMS)
     tools: list[MessagesTool] = Field([])
     tool_choice: MessagesToolChoice = MessagesToolChoice(type="auto")
     thinking: Thinking = Thinking(type="disabled")
@@ -151,7 +147,7 @@ class CountRequest(Translated):
     container: Any = None
     mcp_servers: Any = None
 
-    _system = field_validator("system", mode="before", json_schema_input_type=str | list[TextBlock])(_as_blocks)
+    _system = field_validator("system", mode="before", json_schema_input_type=str | list[TextPart])(_as_blocks)
 
     @field_validator("container", "mcp_servers")
     @classmethod

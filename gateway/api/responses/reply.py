@@ -24,7 +24,7 @@ _EVENT = {
 
 
 class Reply(BlockReply):
-    def __init__(self, call: Call, generation: Generation, body: ResponseRequest, earlier: list[Item]) -> None:
+    def __init__(self, call: Call, generation: Generation, body: ResponseRequest, earlier: tuple[bytes, ...]) -> None:
         super().__init__(call, generation)
         self._earlier = earlier
         self._numbers = itertools.count()
@@ -92,9 +92,8 @@ class Reply(BlockReply):
             self._response |= {"status": "completed", "completed_at": int(time.time())}
         self._response["usage"] = self._usage()
         if self._response["store"]:  # before the last event, after which the client may name it
-            earlier = tuple(item.encode() for item in self._earlier)
             output = tuple(Item.model_validate(item).encode() for item in self._output)
-            stored = Stored(orjson.dumps(self.whole()), earlier, output)
+            stored = Stored(orjson.dumps(self.whole()), self._earlier, output)
             self._response["store"] = self.call.services.store.put(
                 self.call.caller.key.name, self._response["id"], stored
             )

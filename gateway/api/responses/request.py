@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from gateway.api.chat import Effort
 from gateway.api.http import Body
 from gateway.api.replies import Json
 from gateway.api.responses.items import Item, as_messages
@@ -71,6 +72,12 @@ class TextFormat(Body):
     json_schema: dict[str, Any] | None = Field(None, alias="schema")
     strict: bool | None = None
 
+    @model_validator(mode="after")
+    def _no_stray_schema(self) -> Self:
+        if self.json_schema is not None and self.type != "json_schema":
+            raise ValueError('a `schema` needs the type "json_schema"')
+        return self
+
     @property
     def details(self) -> Json:
         details = {
@@ -87,7 +94,7 @@ class Text(Body):
 
 
 class Reasoning(Body):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
 
 
 class ResponseRequest(Translated):
@@ -97,6 +104,7 @@ class ResponseRequest(Translated):
     store: bool = True
     stream: bool = False
     max_output_tokens: int | None = Field(None, ge=1)
+    ignore_eos: bool = False  # guidellm sends it, for answers of a known length
     tools: list[ResponseTool] = Field([])
     tool_choice: ResponseToolChoice = ResponseToolChoice(type="auto")
     parallel_tool_calls: bool = True
@@ -150,6 +158,7 @@ class ResponseRequest(Translated):
         return self.as_chat(
             messages=as_messages(self.instructions, items),
             max_tokens=self.max_output_tokens,
+            ignore_eos=self.ignore_eos,
             tools=[{"type": "function", "function": tool.function} for tool in self.tools],
             tool_choice=self.tool_choice.for_chat(),
             parallel_tool_calls=self.parallel_tool_calls,

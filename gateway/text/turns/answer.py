@@ -31,11 +31,12 @@ class ParsedAnswer(Answer):
             self.ids.append(token)
             if token in self.request.stop_ids:
                 break
-            if logprobs:
-                self._held.append(Token(token, self._decoded, logprobs[place]))
             sent, thinking = len(delta.text), parser.thinking
             parser.feed(self._marks.get(token) or self._decoder.push(token), delta)
-            self.reasoning_tokens += thinking or parser.thinking
+            is_thought = thinking or parser.thinking
+            self.reasoning_tokens += is_thought
+            if logprobs:
+                self._held.append(Token(token, self._decoded, logprobs[place], is_thought))
             if not self._pass_stops(delta, sent):
                 return
         if "finish" in event:

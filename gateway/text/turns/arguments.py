@@ -1,5 +1,6 @@
 """From a tool's `parameters` to the rule that its arguments follow."""
 
+import asyncio
 import logging
 import re
 from functools import lru_cache
@@ -29,9 +30,8 @@ async def arguments_rule(name: str, parameters: Json, strict: bool, param: str) 
         try:
             rule = await json_rule(schema, param)
         except ApiError as error:
-            blamed = _SPARE.intersection(re.findall(r"`([$\w]+)`", str(error).partition(": ")[2].split(". ")[0]))
-            looser = next(((word, new) for word in sorted(blamed) if (new := _without(word, schema)) != schema), None)
-            if strict or looser is None:
+            looser = None if strict else await asyncio.to_thread(_loosened, schema, str(error))
+            if looser is None:
                 raise
             dropped.append(looser[0])
             schema = looser[1]
@@ -39,6 +39,12 @@ async def arguments_rule(name: str, parameters: Json, strict: bool, param: str) 
             if dropped:
                 _warn_once(name, ", ".join(dropped))
             return rule
+
+
+def _loosened(schema: Json, complaint: str) -> tuple[str, Json] | None:
+    """The keyword that is blamed, and the schema without it."""
+    blamed = _SPARE.intersection(re.findall(r"`([$\w]+)`", complaint.partition(": ")[2].split(". ")[0]))
+    return next(((word, new) for word in sorted(blamed) if (new := _without(word, schema)) != schema), None)
 
 
 @lru_cache(maxsize=1024)

@@ -25,7 +25,7 @@ If no tool is needed, just answer."""
 # Told only in words, SmolLM2-135M never makes a call. It does after these turns, and their order matters:
 # with the plain answer last it stops again. So does the name: after "get_time" it picks any tool named "get_...".
 # `python -m benchmarks.tools` measures a change.
-_EXAMPLES_NOTE = "\nThe chat begins with examples."
+_EXAMPLES_NOTE = "The chat begins with examples."
 _EXAMPLES = [
     ("user", "What is the largest planet?"),
     ("assistant", "The largest planet is Jupiter."),
@@ -54,12 +54,12 @@ def plain_messages(messages: list[Json], tools: list[Json], takes_system: bool, 
             kept = {key: value for key, value in message.items() if not key.startswith("tool_call")}
             plain.append(kept | {"role": role, "content": content})
         after_result = message["role"] == "tool"
-    if tools:
-        offer = _OFFER.format(tools="\n".join(_dumps(tool["function"]) for tool in tools))
-        if with_examples:
-            offer += _EXAMPLES_NOTE
-            at = int(plain[0]["role"] == "system")
-            plain[at:at] = [{"role": role, "content": content} for role, content in _EXAMPLES]
+    notes = [_OFFER.format(tools="\n".join(_dumps(tool["function"]) for tool in tools))] if tools else []
+    if with_examples:  # even with no tool on offer, or a small model answers a result with another call
+        notes.append(_EXAMPLES_NOTE)
+        at = int(plain[0]["role"] == "system")
+        plain[at:at] = [{"role": role, "content": content} for role, content in _EXAMPLES]
+    if offer := "\n".join(notes):
         if plain[0]["role"] == "system":
             plain[0]["content"] += f"\n\n{offer}"
         elif takes_system:

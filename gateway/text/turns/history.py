@@ -26,7 +26,8 @@ def fit(style: Style, messages: list[Json], tools: list[Json]) -> tuple[list[Jso
         messages = list(map(_with_text_as_thought, messages))
     if not style.calls.to_next:
         messages = list(_one_call_a_turn(messages))
-    return messages, {"tools": tools}
+    # Given an empty list, Llama 3's template would still ask for a call.
+    return messages, {"tools": tools} if tools or style.has_tool_template else {}
 
 
 def _results_in_order(messages: list[Json]) -> list[Json]:

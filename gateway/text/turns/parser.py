@@ -142,7 +142,7 @@ class Parser:
             at, marker = min(found)
             self._buffer = text[at + len(marker) :]
             return text[:at], marker
-        safe = min([unfinished(text, marker) for marker in markers], default=len(text))
+        safe = unfinished(text, markers)
         self._buffer = text[safe:]
         return text[:safe], None
 

@@ -33,6 +33,7 @@ class Style:
     marks: dict[int, str]  # by token id
     stop_ids: list[int]  # of `calls.stops`
     takes_system: bool
+    has_tool_template: bool  # a second one, which alone writes calls, and is chosen when `tools` is given
     needs_examples: bool  # in the built-in prompt; a model that was taught tools or reasoning follows it without
 
     @property
@@ -49,7 +50,8 @@ def detect(options: dict[str, Any], vocabulary: Vocabulary) -> Style:
     calls = next((form for form in (*CALLS, *_declared_calls(declared)) if has_tools and _writes(form, turn)), None)
     if has_tools and calls is None:
         log.warning("The chat template writes tool calls in a form that Baton doesn't know. Tools use its own prompt.")
-    template = str(options.get("chat_template"))
+    templates = options.get("chat_template")
+    template = str(templates)
     known = (form for form in THOUGHTS if form.open.strip() in template or form.close in template)
     special = (form for form in THOUGHTS if form.open in vocabulary.special_by_text)
     thought = next(known, None) or next(_declared_thoughts(declared), None) or next(special, None)
@@ -62,6 +64,7 @@ def detect(options: dict[str, Any], vocabulary: Vocabulary) -> Style:
         marks=marks,
         stop_ids=[index for index in stop_ids if index is not None],
         takes_system="probe_text" in _render(options, [{"role": "system", "content": "probe_text"}, _USER], None),
+        has_tool_template=isinstance(templates, dict) and "tool_use" in templates,
         needs_examples=not has_tools and thought is None,
     )
 
