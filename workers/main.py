@@ -8,12 +8,14 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from typing import NoReturn
 
 import orjson
 
 from workers import remote_code
 from workers.app import Service, WorkerApp
+from workers.engine.stepping import StepLoop
 from workers.protocol.draining import ABANDON_SECONDS
 from workers.protocol.errors import StartupError
 from workers.protocol.heap import trim_heap
@@ -21,6 +23,8 @@ from workers.protocol.settings import Launch, ModelSettings
 from workers.protocol.transport import http_server, is_loopback, listen, run_loop
 
 log = logging.getLogger("baton")
+
+STUCK_NOTICE_SECONDS = 2  # a few health checks, in which gateways see `down` and why
 
 
 def run_alone(settings: ModelSettings, host: str, port: int, secret: str | None, grace: float) -> NoReturn:
@@ -42,7 +46,17 @@ def run_alone(settings: ModelSettings, host: str, port: int, secret: str | None,
     ):
         log.info("%s", line)
     log.info("Worker ready on port %d", listener.getsockname()[1])
+    threading.Thread(target=_exit_if_stuck, args=[service.engine, settings.step_timeout], daemon=True).start()
     service.engine.run()
+
+
+def _exit_if_stuck(engine: StepLoop, timeout: float) -> NoReturn:
+    """Docker and systemd restart a process that exits, but not one that is only unhealthy."""
+    while (left := timeout - engine.step_seconds) > 0:
+        time.sleep(min(left + 0.01, 60))
+    log.error("A step has taken longer than --step-timeout (%g s), so this worker is exiting.", timeout)
+    time.sleep(STUCK_NOTICE_SECONDS)
+    os._exit(1)
 
 
 def drop_dead_peers(listener: socket.socket, seconds: int = ABANDON_SECONDS) -> None:

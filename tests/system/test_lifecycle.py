@@ -1,10 +1,12 @@
 """Starting, failing to start, swapping and stopping, with real models."""
 
+import contextlib
 import os
 import re
 import signal
 import socket
 
+import httpx
 import openai
 import psutil
 import pytest
@@ -116,6 +118,15 @@ def test_sigterm_ends_process_1_of_a_container(tiny, command):
         (first,) = psutil.Process(container.process.pid).children()
         first.terminate()
         assert container.process.wait(60) == 0, container.log
+
+
+def test_a_worker_alone_exits_when_a_step_outlasts_its_timeout(tiny):
+    with Process("gateway", "worker", tiny, "--devices", "cpu", "--port", 0, "--step-timeout", 1e-6) as worker:
+        url = "http://127.0.0.1:" + worker.wait_for(r"ready on port (\d+)\n")[1]
+        assert httpx.get(f"{url}/health", trust_env=False).status_code == 200  # to be idle is not to be stuck
+        with contextlib.suppress(httpx.HTTPError):
+            httpx.post(f"{url}/generate", json={"prompt": [5], "max_tokens": 4000}, timeout=60, trust_env=False)
+        assert worker.process.wait(60) == 1 and "longer than --step-timeout" in worker.log
 
 
 def test_the_halves_apart_with_a_secret_and_a_key(tiny):
