@@ -46,8 +46,7 @@ class WorkerClient:
             self._head += b"authorization: Bearer %s\r\n" % secret.encode()
 
     async def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        self._drop_idle()
         await self._http.aclose()
 
     async def call(self, path: str, body: BaseModel | None = None, accept: tuple[int, ...] = (200,)) -> Any:
@@ -73,7 +72,12 @@ class WorkerClient:
         except Refused as refused:
             raise _refusal(refused.status, refused.content) from None
         except OSError as error:
+            self._drop_idle()  # they may have died unnoticed too, and each would count against the request that took it
             raise WorkerLost(str(error) or type(error).__name__) from error
+
+    def _drop_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
 
     async def _connection(self) -> Connection:
         while self._idle:

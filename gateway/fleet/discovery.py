@@ -20,6 +20,7 @@ log = logging.getLogger("baton")
 DNS = "dns+"
 LOOKUP_INTERVAL = 2.0
 LOOKUP_TIMEOUT = 10.0
+RETRY_INTERVAL = 10.0
 NO_RECORDS = (socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME))
 
 
@@ -150,10 +151,20 @@ class Discovery:
     async def _use(self, url: str, worker: Worker) -> None:
         client = WorkerClient(url, self._secret)
         try:
-            await race(self._monitor.watch(worker, client), self._leave(url, worker))
+            await race(self._watch(worker, client), self._leave(url, worker))
         finally:
             self._monitor.forget_tokenizers()
             await client.close()
+
+    async def _watch(self, worker: Worker, client: WorkerClient) -> NoReturn:
+        """No supervisor starts it again, and a worker that nothing watches could neither come back nor leave."""
+        while True:
+            try:
+                await self._monitor.watch(worker, client)
+            except Exception as error:
+                log.exception("%s could not be used", worker.id)
+                worker.mark_down(f"the gateway failed on it with {type(error).__name__}; see the gateway's log")
+            await asyncio.sleep(RETRY_INTERVAL)
 
     async def _leave(self, url: str, worker: Worker) -> None:
         """A model's last worker stays listed for a while, so that requests wait for the next rather than get a 404."""

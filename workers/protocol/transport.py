@@ -21,8 +21,6 @@ from workers.protocol.errors import StartupError
 T = TypeVar("T")
 Write = Callable[[bytes], Awaitable[None]]
 
-GRACE_SECONDS = 5  # for running requests, after SIGTERM
-
 
 def listen(host: str, port: int) -> socket.socket:
     """Take the port before anything slow happens, so that a busy one is reported at once."""
@@ -66,7 +64,7 @@ def has_bearer(scope: Scope, secret: str) -> bool:
     return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), secret.encode())
 
 
-def http_server(app: ASGIApp, grace: float = GRACE_SECONDS + 2) -> uvicorn.Server:
+def http_server(app: ASGIApp, grace: float | None = None) -> uvicorn.Server:
     """Once told to stop, it cuts off the requests that still run after `grace` seconds."""
     config = uvicorn.Config(
         app,
