@@ -20,20 +20,17 @@ def permitted_names(fleet: Fleet, key: Key) -> list[str]:
     return [name for name in fleet.names if name in names]
 
 
-async def ready_model(fleet: Fleet, key: Key, name: str | None, tasks: Collection[Task]) -> Model:
-    """As the fleet's, among the key's models. A reload during the wait may remove the name, or give it to another."""
-    try:
-        model = await fleet.ready_model(name, tasks)
-    except ApiError as error:
-        if error.code != "model_not_found":
-            raise
-    else:
-        if model.name in permitted_names(fleet, key):
-            return model
-    raise _not_served(name, permitted_names(fleet, key))
+def find_model(fleet: Fleet, key: Key, name: str | None, tasks: Collection[Task]) -> Model:
+    """As `Fleet.model`, among the key's models."""
+    if key.models is None:
+        return fleet.model(name, tasks)
+    model = fleet.model(_permitted_name(fleet, key, name, tasks), tasks)
+    if model.name not in (names := permitted_names(fleet, key)):  # two models' workers can claim one alias
+        raise _not_served(name, names)
+    return model
 
 
-def permitted_model(fleet: Fleet, key: Key, name: str | None, tasks: Collection[Task]) -> str:
+def _permitted_name(fleet: Fleet, key: Key, name: str | None, tasks: Collection[Task]) -> str:
     """The name to ask the fleet for. To this key, other models look as if they were not served."""
     if not fleet.names:
         raise ApiError("No worker has reported yet. See /status.", status=503, code="no_worker")
@@ -51,7 +48,7 @@ def permitted_model(fleet: Fleet, key: Key, name: str | None, tasks: Collection[
 
 
 def estimate(body: dict[str, Any], size: int, model: Model, per_minute: int) -> int:
-    """The tokens that a request of any dialect may come to, judged before it is tokenised."""
+    """The tokens that a request may come to, judged before it is tokenised. `body` has only its dialect's fields."""
     prompt_tokens = size // BYTES_PER_TOKEN
     if model.handshake.task != "generate":
         return prompt_tokens
@@ -75,5 +72,5 @@ def _is_count(value: object) -> bool:
 
 
 def _workers(fleet: Fleet, key: Key) -> list[Worker]:
-    """Any of a model's names allows all of them."""
-    return [worker for worker in fleet.workers if key.models and not key.models.isdisjoint(worker.names)]
+    """Any of a model's names allows all of them. Those from before or after a reload allow nothing."""
+    return [each for each in fleet.workers if each.listed and key.models and not key.models.isdisjoint(each.names)]

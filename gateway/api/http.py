@@ -6,6 +6,7 @@ import re
 from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import orjson
@@ -13,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationErro
 from pydantic_core import CoreSchema
 from starlette.responses import Response
 
-from gateway.api.access import estimate, permitted_model, ready_model
+from gateway.api.access import estimate, find_model
 from gateway.api.limits import MAX_NESTING, check_shape, check_unparsed, fail_fast, too_deep
 from gateway.caller import Caller
 from gateway.errors import ApiError
@@ -59,6 +60,7 @@ class Call:
     path_params: dict[str, str]
     _data: dict[str, Any] | None = field(default=None, init=False, repr=False)
     _ahead: Body | None = field(default=None, init=False, repr=False)
+    _ignored: Collection[str] = field(default=(), init=False, repr=False)
 
     @property
     def id(self) -> str:
@@ -67,16 +69,18 @@ class Call:
     async def model(self, name: str | None, tasks: Collection[Task]) -> Model:
         """The model that the request asks for, once one of its workers is ready. Its key must allow it."""
         caller, fleet = self.caller, self.services.fleet
-        limited = caller.key.models is not None
-        if limited:
-            name = permitted_model(fleet, caller.key, name, tasks)
+        find = partial(find_model, fleet, caller.key, name, tasks)
+        model = find()
         # Before any waiting or tokenising, so that those are bounded too and a refusal is quick.
-        caller.held.enter_context(self.services.admission.admit(fleet.model(name, tasks).name, caller.key))
-        model = await (ready_model(fleet, caller.key, name, tasks) if limited else fleet.ready_model(name, tasks))
+        caller.held.enter_context(self.services.admission.admit(model.name, caller.key))
+        model = await fleet.when_ready(model, find)
+        caller.held.enter_context(fleet.holding(model))
         caller.model = model.name
         if (quota := caller.key.quota) and quota.tokens and caller.tab is None:
-            caller.tab = quota.reserve(estimate(self._data or {}, len(self.content), model, quota.tokens.per_minute))
-            caller.held.callback(caller.tab.settle)
+            known = {name: value for name, value in (self._data or {}).items() if name not in self._ignored}
+            if tab := quota.reserve(estimate(known, len(self.content), model, quota.tokens.per_minute)):
+                caller.tab = tab
+                caller.held.callback(tab.settle)
         return model
 
     async def read_ahead(self, kind: type[Body] | None) -> None:
@@ -92,8 +96,8 @@ class Call:
         if self._data is None:
             self._data = _object(self.content)
         body = self._ahead if type(self._ahead) is kind else _validate(kind, self._data)
-        seen = self.services.unknown_fields
-        for name in body.model_extra or ():
+        seen, self._ignored = self.services.unknown_fields, body.model_extra or ()
+        for name in self._ignored:
             shown = name if _FIELD_NAME.fullmatch(name) else "(not shown)"  # it may be a misplaced prompt or key
             if shown not in seen and len(seen) < _MAX_REMEMBERED:
                 seen.add(shown)

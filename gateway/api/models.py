@@ -4,8 +4,9 @@ from typing import Any
 
 from starlette.responses import Response
 
-from gateway.api.access import permitted_model, permitted_names
+from gateway.api.access import find_model, permitted_names
 from gateway.api.http import Call, json_reply
+from gateway.fleet.fleet import ROUTE_OF
 
 
 async def list_models(call: Call) -> Response:
@@ -15,9 +16,7 @@ async def list_models(call: Call) -> Response:
 
 async def get_model(call: Call) -> Response:
     name = call.path_params["name"]
-    if call.caller.key.models is not None:
-        permitted_model(call.services.fleet, call.caller.key, name, ())
-    call.services.fleet.model(name)  # refuses an unknown name
+    find_model(call.services.fleet, call.caller.key, name, ROUTE_OF)  # refuses an unknown name
     return json_reply(_model(call, name))
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
@@ -89,7 +89,7 @@ class Fleet:
         if name is None:
             name = served[0] if len(served) == 1 else self._only_model(served, tasks)
         if not (workers := [worker for worker in listed if name in worker.names]):
-            message = f"The model {name!r} is not served here. Choose from: {', '.join(self.names)}."
+            message = f"The model {name[:200]!r} is not served here. Choose from: {', '.join(self.names)}."
             raise ApiError(message, "model", status=404, code="model_not_found")
         worker = min(workers, key=lambda w: (not w.serving, w.state != "ready", w.handshake is None, w.load))
         if (handshake := worker.handshake) is None:
@@ -105,25 +105,20 @@ class Fleet:
         context = min(each.max_context for each in [worker, *twins])
         return Model(worker.names[0], handshake, self.tokenizers[handshake.fingerprint], context)
 
-    async def ready_model(self, name: str | None, tasks: Collection[Task]) -> Model:
-        """As `model`, once one of its workers takes new requests: one that comes back may bring other weights.
-
-        The model is held until the calling task ends, which for a route is the end of its request.
-        """
+    async def when_ready(self, model: Model, find_again: Callable[[], Model]) -> Model:
+        """Wait until a worker takes new requests. One that comes back may bring other weights, or other names."""
         began, refused = time.monotonic(), self.refusing
         while not (refused or self._closed):
-            model = self.model(name, tasks)
-            fingerprint = model.handshake.fingerprint
             # systemd signals the gateway and its workers together, and then those that are leaving must do.
-            if any(worker.serving or self.stopping for worker in self._usable(fingerprint, model.name)):
-                self._holds.hold_for_task(fingerprint, model.name, model.max_context)
+            if any(worker.serving or self.stopping for worker in self._usable(model.handshake.fingerprint, model.name)):
                 return model
             began = await self._wait(model.name, began)
+            model = find_again()
         raise _stopping()
 
-    def holding(self, fingerprint: str, name: str | None = None) -> AbstractContextManager[None]:
+    def holding(self, model: Model) -> AbstractContextManager[None]:
         """While the block runs, the last worker of this model is not let go."""
-        return self._holds.hold(fingerprint, name)
+        return self._holds.hold(model.handshake.fingerprint, model.name, model.max_context)
 
     async def available(self, fingerprint: str, name: str | None = None) -> list[Worker]:
         """The workers that can go on with a request, waiting for one if need be."""

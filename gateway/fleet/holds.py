@@ -4,7 +4,6 @@ A request is tokenised for one model and can run on no other. It needs that mode
 between its answers too, when no worker counts it as load.
 """
 
-import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True, eq=False, slots=True)
 class Hold:
     fingerprint: str
-    name: str | None
+    name: str
     context: int  # that the request was checked against
     began: float = field(default_factory=time.monotonic)
 
@@ -24,22 +23,15 @@ class Holds:
         self._holds: set[Hold] = set()
 
     @contextmanager
-    def hold(self, fingerprint: str, name: str | None) -> Iterator[None]:
-        self._holds.add(hold := Hold(fingerprint, name, 0))
+    def hold(self, fingerprint: str, name: str, context: int) -> Iterator[None]:
+        self._holds.add(hold := Hold(fingerprint, name, context))
         try:
             yield
         finally:
             self._holds.remove(hold)
 
-    def hold_for_task(self, fingerprint: str, name: str, context: int) -> None:
-        task = asyncio.current_task()
-        assert task is not None
-        self._holds.add(hold := Hold(fingerprint, name, context))
-        task.add_done_callback(lambda _: self._holds.remove(hold))
-
     def of(self, fingerprint: str, name: str | None) -> list[Hold]:
-        same = [hold for hold in self._holds if hold.fingerprint == fingerprint]
-        return [hold for hold in same if name is None or hold.name in (None, name)]
+        return [hold for hold in self._holds if hold.fingerprint == fingerprint and name in (None, hold.name)]
 
     def context(self, fingerprint: str, name: str | None) -> int:
         """The longest that any request may need."""

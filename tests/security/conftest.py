@@ -19,6 +19,7 @@ keys = [
     { name = "stale", key = "sk-stale", models = ["retired"] },
     { name = "few", key = "sk-few", requests_per_minute = 20 },
     { name = "flood", key = "sk-flood", tokens_per_minute = 5000 },
+    { name = "sly", key = "sk-sly", tokens_per_minute = 4000 },
     { name = "brief", key = "sk-brief", tokens_per_minute = 1500 },
 ]
 """

@@ -116,6 +116,12 @@ def test_long_requests_are_charged_before_they_run_and_repaid_if_they_end_early(
     assert [complete(keyed, "flood", max_tokens=4000).status_code for _ in range(5)] == [200] * 5
 
 
+def test_a_field_that_the_route_ignores_does_not_lower_the_charge(keyed):
+    body = {"model": "scripted", "prompt": "count", "max_tokens": 4000, "max_output_tokens": 0, "stream": True}
+    with keyed.http.stream("POST", COMPLETIONS, json=body, headers=bearer("sly")) as first:
+        assert (first.status_code, complete(keyed, "sly", **body).status_code) == (200, 429)
+
+
 def test_an_answer_past_its_estimate_overdraws_the_key(keyed):
     assert complete(keyed, "brief", prompt="count", max_tokens=3000).json()["usage"]["completion_tokens"] == 3000
     refused = complete(keyed, "brief", max_tokens=1)

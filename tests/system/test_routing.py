@@ -6,14 +6,19 @@ import socket
 
 import pytest
 
+from gateway.api.access import find_model
+from gateway.caller import Key
 from gateway.errors import ApiError
+from gateway.fleet import discovery
 from gateway.fleet.attempts import Attempts, call
 from gateway.fleet.client import Drained, WorkerClient, WorkerLost
 from gateway.fleet.fleet import Fleet
+from gateway.fleet.health import Monitor
 from gateway.fleet.routing import Router, blocks
 from gateway.fleet.worker import Worker
+from gateway.tasks import cancel, until
 from workers.protocol.deployment import Deployment
-from workers.protocol.messages import EncodeRequest, Handshake
+from workers.protocol.messages import EncodeRequest, GenerateRequest, Handshake
 
 
 def add(fleet, name, fingerprint="old", client=None):
@@ -154,9 +159,66 @@ def test_a_request_that_waits_for_a_worker_takes_the_weights_that_come_back():
     async def main():
         fleet = Fleet(60)
         add(fleet, "a").mark_down("gone")
-        waiting = asyncio.create_task(fleet.ready_model("model", ["generate"]))
+        waiting = asyncio.create_task(fleet.when_ready(fleet.model("model"), lambda: fleet.model("model")))
         await asyncio.sleep(0)
         add(fleet, "b", "new")
         assert (await waiting).handshake.fingerprint == "new"
 
+    asyncio.run(main())
+
+
+def test_an_alias_that_a_reload_has_yet_to_move_gives_a_key_no_other_model():
+    fleet, key = Fleet(1), Key("narrow", models=frozenset({"alias"}))
+    own, other, coming = (add(fleet, name) for name in "abc")
+    own.names, other.names, coming.names, coming.listed = ["own", "alias"], ["other"], ["other", "alias"], False
+    assert find_model(fleet, key, "alias", ["generate"]).name == "own"
+    with pytest.raises(ApiError, match="not served"):
+        find_model(fleet, key, "other", ["generate"])
+
+
+def test_idle_connections_that_died_unnoticed_cost_one_attempt_in_all():
+    event = b'data: {"ids": [1], "finish": "length"}\n\n'
+
+    async def answer_once(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
+            await reader.readuntil(b"}")
+            writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(event), event))
+            await reader.read(1)  # as after a reboot, only the next request shows that the connection is gone
+
+    async def main():
+        async with await asyncio.start_server(answer_once, "127.0.0.1", 0) as server:
+            client = WorkerClient(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", None)
+
+            def generate():
+                return client.generate(GenerateRequest(prompt=[1], max_tokens=1), lambda event: True)
+
+            await asyncio.gather(*(generate() for _ in range(4)))
+            with pytest.raises(WorkerLost):
+                await generate()
+            await generate()
+            await client.close()
+
+    asyncio.run(main())
+
+
+def test_a_worker_that_the_gateway_fails_on_is_tried_again_and_can_be_removed(monkeypatch):
+    tries = []
+
+    async def check(self, worker, client):
+        tries.append(worker)
+        raise RuntimeError("its tokenizer can't be built")
+
+    async def main():
+        fleet = Fleet(1)
+        finder = discovery.Discovery(["http://127.0.0.1:1"], None, Monitor(fleet, 1))
+        running = asyncio.create_task(finder.run())
+        async with asyncio.timeout(20):
+            await until(lambda: len(tries) > 1)
+            assert fleet.workers[0].state == "down" and "RuntimeError" in fleet.workers[0].reason
+            await finder.change([], 1, lambda: None)
+        assert not fleet.workers
+        await cancel(running)
+
+    monkeypatch.setattr(Monitor, "_check", check)
+    monkeypatch.setattr(discovery, "RETRY_INTERVAL", 0.05)
     asyncio.run(main())
