@@ -52,7 +52,7 @@ def benches(draw):
     )
     if draw(st.integers(0, 3)) == 0:
         most = draw(st.integers(1, 12))
-        bench.fits = lambda batch: sum(chunk.stop - chunk.start for chunk in batch) <= most
+        bench.fits = lambda batch: sum(chunk.size for chunk in batch) <= most
     return bench
 
 

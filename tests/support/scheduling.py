@@ -59,7 +59,7 @@ class Bench:
 
     def step(self):
         while len(self.in_flight) < self.scheduler.stages and (batch := self.scheduler.schedule()):
-            tokens = sum(chunk.stop - chunk.start for chunk in batch)
+            tokens = sum(chunk.size for chunk in batch)
             suspects = [each for each in batch if each.sequence.request.alone and not each.sequence.generated]
             assert not suspects or (len(batch) == 1 and not self.in_flight)
             assert tokens <= max(self.scheduler.step_tokens, self.scheduler.max_batch)
@@ -91,7 +91,7 @@ class Bench:
 
     def compute(self, chunk):
         sequence, size = chunk.sequence, self.cache.page_size
-        self.computed[sequence.request.tenant] += chunk.stop - chunk.start
+        self.computed[sequence.request.tenant] += chunk.size
         tokens = sequence.tokens + chunk.guesses
         salt = sequence.request.cache_salt
         for position in range(max(0, chunk.start - (self.cache.window or 10**9) + 1), chunk.stop):

@@ -85,7 +85,7 @@ class PagedRunner:
         for chunk in batch:
             spans.append(Span(chunk.start, chunk.stop, chunk.sequence.pages))
             rows += [offset + position - chunk.start for position in chunk.logit_positions]
-            offset += chunk.stop - chunk.start
+            offset += chunk.size
         token_ids: list[int] | Tensor
         if self._latest is not None and batch[0].follows is not None:  # its tokens are still on the device
             earlier = upload([chunk.follows for chunk in batch], self.input_device, np.int64)
