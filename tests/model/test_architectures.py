@@ -14,15 +14,20 @@ PROMPTS = [random_prompt(length, seed) for seed, length in enumerate((1, 17, 17,
 ANSWER = 12
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
-@pytest.mark.parametrize("eager", [False, True])
-def test_greedy_tokens_in_a_mixed_batch_with_chunked_prefill(tmp_path, name, eager):
-    model = save(tmp_path, name)
+@pytest.fixture(scope="module", params=ARCHITECTURES)
+def saved(request, tmp_path_factory):
+    name, folder = request.param, tmp_path_factory.mktemp("architecture")
+    model = save(folder, name)
     # The toy's cache has the older name, which generate() doesn't pass on.
     expected = [greedy(model, prompt, ANSWER, use_cache=name != "Remote code") for prompt in PROMPTS]
     assert len({token for ids in expected for token in ids}) > 2 * len(PROMPTS), "too dull a model to show a fault"
+    return name, folder, expected
 
-    service = start_service(tmp_path, step_tokens=20, eager=eager, trust_remote_code=name == "Remote code")
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_greedy_tokens_in_a_mixed_batch_with_chunked_prefill(saved, eager):
+    name, folder, expected = saved
+    service = start_service(folder, step_tokens=20, eager=eager, trust_remote_code=name == "Remote code")
     deployment = service.handshake.deployment
     assert deployment.runner == ARCHITECTURES[name].runner, deployment.runner_reason
     assert not any("start-up check" in warning for warning in deployment.warnings)

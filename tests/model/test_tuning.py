@@ -38,8 +38,9 @@ def deployed(tiny, **settings):
 
 @needs_compiler
 def test_compiled_by_default_and_eager_on_request(tiny):
-    assert (deployed(tiny).execution, deployed(tiny).warnings) == ("compiled", [])
-    assert (deployed(tiny, eager=True).execution, deployed(tiny, eager=True).warnings) == ("eager", [])
+    usual, eager = deployed(tiny), deployed(tiny, eager=True)
+    assert (usual.execution, usual.warnings) == ("compiled", [])
+    assert (eager.execution, eager.warnings) == ("eager", [])
 
 
 def test_without_a_compiler_it_runs_eagerly_and_says_so(tiny, monkeypatch):
