@@ -13,6 +13,7 @@ from tests.support.models import greedy, random_prompt, save_tiny
 from tests.support.servers import Server
 from workers import main as worker
 from workers.devices.drivers import Card
+from workers.drain import Drain
 from workers.protocol.errors import StartupError
 from workers.protocol.settings import ModelSettings
 
@@ -72,14 +73,15 @@ def test_doctor_judges_a_context_as_start_up_does(doctor, monkeypatch, tmp_path,
 
 
 def test_a_lone_worker_hides_the_gpus_before_it_loads(monkeypatch, tmp_path):
-    def start(launch, listener, secret):
+    def start(launch, listener, app):
         listener.close()
         raise StartupError(f"{launch.label} sees {worker.os.environ['CUDA_VISIBLE_DEVICES']}")
 
     monkeypatch.setattr(worker, "start", start)
     monkeypatch.setattr(worker.os, "environ", dict(worker.os.environ))
+    monkeypatch.setattr(Drain, "on_signals", lambda *_: None)  # they are pytest's
     with pytest.raises(StartupError, match="cpu sees -1"):
-        worker.run_alone(ModelSettings(model=save_config(tmp_path, "1b"), devices="cpu"), "127.0.0.1", 0, None)
+        worker.run_alone(ModelSettings(model=save_config(tmp_path, "1b"), devices="cpu"), "127.0.0.1", 0, None, 0)
 
 
 @pytest.mark.parametrize("setting", [{"quantize": "int4"}, {"device_map": "model.layers=disk"}])

@@ -178,7 +178,8 @@ def test_a_large_request_lets_a_small_one_by_and_ends_when_its_client_leaves(ser
     before = server.metric("prompt_tokens_total", model_name="embedder")
     body = json.dumps({"input": ["word " * 250] * 2000}).encode()
     with socket.create_connection((server.http.base_url.host, server.http.base_url.port)) as connection:
-        connection.sendall(b"POST /v1/embeddings HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n" % len(body) + body)
+        head = b"POST /v1/embeddings HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n" % len(body)
+        connection.sendall(head + body)
         eventually(lambda: waiting(server))
         assert embed(server, "small").shape == (1, 384)
     eventually(lambda: not waiting(server))
