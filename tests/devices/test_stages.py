@@ -47,6 +47,16 @@ def test_one_batch_is_in_the_second_stage_while_another_is_in_the_first(tiny):
 
         return hook
 
+    # The first two passes start together, and the engine waits for the older, which so must not be overtaken.
+    begun, run_batch = threading.Event(), engine.runner.run
+    layers[0].register_forward_pre_hook(lambda *_: begun.set())
+
+    def in_order(batch):
+        assert batch[0].sequence.request.prompt == PROMPTS[1] or begun.wait(NEVER)
+        return run_batch(batch)
+
+    engine.runner.run = in_order
+
     # Two requests of five steps make ten passes. Each but the last stays in stage two until the next is in stage one.
     layers[0].mlp.register_forward_pre_hook(meet("first", skipped=1))
     layers[-1].mlp.register_forward_pre_hook(meet("second", skipped=10))
