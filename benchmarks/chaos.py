@@ -160,8 +160,12 @@ def run(folder: Path, requests: int, faults: int, clients: int = 12, seeds: int 
 def main(requests: int, faults: int, models: tuple[str, ...]) -> None:
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        for name, value in run(Path(folder), requests, faults, models=models).items():
-            print(f"{name}: {value}")
+        report = run(Path(folder), requests, faults, models=models)
+    for name, value in report.items():
+        print(f"{name}: {value}")
+    memory = report["gateway MB at each fault"]
+    assert max(memory) <= 1.1 * max(memory[: len(memory) // 3 + 1]), "the gateway's memory grew"
+    assert report["after"]["connections"] <= 100, "connections piled up"  # 12 clients, with up to 3 choices each
     print(f"No request failed, and every answer was right, in {time.monotonic() - began:.0f} s.")
 
 

@@ -64,7 +64,7 @@ class Endpoint:
         services, caller, headers = self.services, Caller(), dict(scope["headers"])
         method = scope["method"].replace("HEAD", "GET")
         route = self.routes.get(method, self.first)
-        added = {b"x-request-id": caller.id.encode()}
+        added = dict.fromkeys((b"x-request-id", b"request-id"), caller.id.encode())  # OpenAI's and Anthropic's
         status, whole = HUNG_UP, False
 
         async def reply(message: Message) -> None:

@@ -1,6 +1,7 @@
 """One request's life: each of its answers runs on a worker, and moves to another if that one is lost."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Iterator
@@ -146,13 +147,16 @@ class Generation:
                 memory.note(blocks(answer.request.prompt + answer.ids, key.cache_salt))
 
         def lost(worker: Worker, error: WorkerLost) -> None:
+            if answer.finish:  # its last event came just as the worker was declared down
+                raise error
             self._caller.failovers += 1
             self._metrics.failovers.labels(name).inc()
             self._services.handovers.append(Handover(time.time(), name, worker.id, len(answer.ids), str(error)))
             log.info("Request %s left %s after %d tokens: %s", self._caller.id, worker.id, len(answer.ids), error)
 
         attempts = Attempts(self._services.fleet, fingerprint, name)
-        await attempts.run(generate, choose, lost)
+        with contextlib.suppress(WorkerLost):
+            await attempts.run(generate, choose, lost)
 
     def _add(self, delta: Delta) -> None:
         if delta.finish:

@@ -30,7 +30,7 @@ def check_origin(headers: Headers, settings: ServerSettings, keys: Keys, preflig
     if origin in settings.allowed_origins or "*" in settings.allowed_origins:
         cors = {b"access-control-allow-origin": sent, b"vary": b"origin"}
         if not preflight:
-            return cors | {b"access-control-expose-headers": b"x-request-id, retry-after"}
+            return cors | {b"access-control-expose-headers": b"x-request-id, request-id, retry-after"}
         return cors | {
             b"access-control-allow-methods": b"GET, POST, DELETE",
             # The SDKs add headers of their own, which change from release to release.

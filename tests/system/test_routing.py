@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import socket
+from types import SimpleNamespace
 
 import pytest
 
 from gateway.api.access import find_model
-from gateway.caller import Key
+from gateway.caller import Caller, Key
+from gateway.config import ServerSettings
 from gateway.errors import ApiError
 from gateway.fleet import discovery
 from gateway.fleet.attempts import Attempts, call
@@ -16,7 +18,11 @@ from gateway.fleet.fleet import Fleet
 from gateway.fleet.health import Monitor
 from gateway.fleet.routing import Router, blocks
 from gateway.fleet.worker import Worker
+from gateway.generation import Generation
+from gateway.services import Services
 from gateway.tasks import cancel, until
+from gateway.text.answer import Answer
+from gateway.text.decoding import Decoder, Vocabulary
 from workers.protocol.deployment import Deployment
 from workers.protocol.messages import EncodeRequest, GenerateRequest, Handshake
 
@@ -153,6 +159,26 @@ def test_only_attempts_without_progress_count_and_suspects_take_turns():
         assert together == [[False, False, True]] * 3
 
     asyncio.run(main())
+
+
+def test_an_answer_that_ends_just_as_its_worker_is_declared_down_is_not_run_again():
+    async def generate(request, take):
+        take({"ids": [1], "finish": "length"})
+        worker.mark_down("frozen")
+        await asyncio.Event().wait()
+
+    async def main():
+        async with Generation(services, Caller(), model, [answer], None) as generation:
+            await asyncio.gather(*generation._tasks)
+            return await generation.collect()
+
+    services = Services(ServerSettings(failover_timeout=0))
+    worker = add(services.fleet, "a", client=SimpleNamespace(generate=generate))
+    model = services.fleet.model("model")
+    vocabulary = Vocabulary(SimpleNamespace(pieces=["a", "b"], special_ids=[], strips_space=False), 9)
+    answer = Answer(0, GenerateRequest(prompt=[0], max_tokens=1), Decoder(vocabulary), [])
+    assert [(each.text, each.finish) for each in asyncio.run(main())] == [("b", "length")]
+    assert not services.handovers
 
 
 def test_a_request_that_waits_for_a_worker_takes_the_weights_that_come_back():
