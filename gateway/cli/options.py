@@ -10,6 +10,8 @@ from pydantic.fields import FieldInfo
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+METAVARS = {"TIMEOUT": "SECONDS", "BODY": "SIZE", "MEMORY": "SIZE", "CONTEXT": "TOKENS", "QUEUE": "N", "BATCH": "N"}
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
@@ -39,7 +41,8 @@ def _option(name: str, field: FieldInfo) -> Callable[[F], F]:
         return click.option(flag(name), metavar="JSON", callback=parse_json, **common)
     if any(get_origin(kind) is list for kind in kinds):
         return click.option(flag(name), metavar="A,B", callback=_split, **common)
-    return click.option(flag(name), metavar=name.rpartition("_")[2].upper(), type=str, **common)
+    noun = name.rpartition("_")[2].upper()
+    return click.option(flag(name), metavar=METAVARS.get(noun, noun), type=str, **common)
 
 
 def _split(context: click.Context, parameter: click.Parameter, value: str | None) -> list[str] | None:
