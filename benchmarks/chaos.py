@@ -48,7 +48,7 @@ class Chaos:
 
     def client(self, seed: int, stop: threading.Event) -> None:
         rng = random.Random(seed)
-        while not stop.is_set():
+        while not stop.wait(0.05):  # which leaves a little CPU for workers that are loading
             case, manner = rng.choice(self.cases), rng.choices(["stream", "plain", "hang up"], [6, 3, 1])[0]
             stream = self.server.stream(CHAT, **body(*case), stream_options={"include_usage": True})
             try:

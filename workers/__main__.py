@@ -5,6 +5,7 @@ of JSON on standard output. It dies with its supervisor.
 """
 
 import ctypes
+import gc
 import math
 import os
 import signal
@@ -45,6 +46,7 @@ def main(job: str) -> None:
     _die_with_supervisor()
     try:
         if job == "plan":
+            gc.disable()  # it is mostly imports, and soon over
             report(**replan(PlanRequest.model_validate(orders)).model_dump(mode="json"))
         else:
             launch = Launch.model_validate(orders["launch"])

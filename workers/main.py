@@ -99,8 +99,11 @@ def start(launch: Launch, listener: socket.socket, app: WorkerApp) -> Service:
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     threading.Thread(target=run_loop, args=[http_server(app).serve([listener])], name="http", daemon=True).start()
 
-    from workers.model import startup  # takes seconds
+    gc.disable()  # collecting in the middle of these imports adds a third to their several seconds
+    from workers.model import startup
 
+    gc.freeze()
+    gc.enable()
     try:
         app.service = startup.start(launch)
     except StartupError:

@@ -60,7 +60,7 @@ async def _post(service, path, body):
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(step()), group.create_task(monitor.watch(fleet.workers[0], client))]
         await fleet.changed()
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://gateway") as http:
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
             response = await http.post(path, json=body)
         for task in tasks:
             task.cancel()

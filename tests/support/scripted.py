@@ -14,6 +14,9 @@ import threading
 import time
 from functools import cache
 
+if __name__ == "__main__":
+    sys.modules["torch"] = None  # transformers would import it, which doubles the time to start
+
 from transformers import AutoTokenizer
 
 from tests.support.families import FAMILIES, family_tokenizer
