@@ -55,8 +55,13 @@ async def pause() -> None:
             print(f"pause after a kill: {longest:.2f} s; the prompt first took {reply.arrivals[0] - reply.sent:.2f} s")
 
 
-async def routing(chats: int = 24, turns: int = 5, clients: int = 4) -> None:
-    """The chats come to about 1.5 times one worker's cache, and others' turns come between a chat's own."""
+async def routing() -> None:
+    await _routing(chats=24, turns=5)
+    await _routing(chats=20, turns=10)
+
+
+async def _routing(chats: int, turns: int, clients: int = 4) -> None:
+    """The chats overflow one worker's cache but fit in two, and others' turns come between a chat's own."""
     speeds = {}
     for mode in ("least-loaded", "prefix"):
         with running([*SERVE, "--devices", "cpu,cpu", "--kv-memory", "240MiB", "--routing", mode]) as server:
@@ -77,7 +82,7 @@ async def routing(chats: int = 24, turns: int = 5, clients: int = 4) -> None:
             speeds[mode], cached = result["tokens_per_s"], result["cached_tokens"] / result["prompt_tokens"]
             held = sum(sorted(reply.usage["total_tokens"] for reply in replies)[-chats:])
             print(f"{mode}: {speeds[mode]} tokens/s, {cached:.0%} cached; {held} tokens of chats, {kv_tokens} a cache")
-    print(f"prefix routing: {speeds['prefix'] / speeds['least-loaded']:.2f} times")
+    print(f"prefix routing, {chats} chats of {turns} turns: {speeds['prefix'] / speeds['least-loaded']:.2f} times")
 
 
 async def fairness(flooders: int = 200, probes: int = 15) -> None:
