@@ -24,6 +24,10 @@ def pytest_collection_modifyitems(items):
     gc.enable()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report frozen objects as leaks
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
