@@ -18,7 +18,7 @@ from workers.protocol.settings import Launch, ModelSettings
 from workers.protocol.units import format_size
 
 if TYPE_CHECKING:
-    from workers.model.skeleton import Skeleton
+    from workers.model.loading.skeleton import Skeleton
 
 Say = Callable[[str], None]
 

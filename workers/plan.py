@@ -16,7 +16,7 @@ from workers.protocol.errors import StartupError
 from workers.protocol.settings import Footprint, Launch, ModelSettings, Plan, PlanRequest
 
 if TYPE_CHECKING:
-    from workers.model.skeleton import Skeleton
+    from workers.model.loading.skeleton import Skeleton
 
 PROCESS_BYTES = 2**30  # what a worker takes of a device besides its model, roughly
 AMPLE = 4  # a GPU this many times the size of a model's files holds it in any type, with its KV
@@ -94,7 +94,7 @@ class _Job:
 
     @cached_property
     def skeleton(self) -> "Skeleton":
-        from workers.model.skeleton import Skeleton
+        from workers.model.loading.skeleton import Skeleton
 
         return Skeleton(self.settings, self.files.model.folder)
 

@@ -13,7 +13,7 @@ from tests.support.devices import load_model
 from tests.support.engines import request, run, start_service
 from tests.support.models import greedy, random_prompt, save_tiny
 from workers.devices.shape import weight_bytes
-from workers.model.skeleton import Skeleton
+from workers.model.loading.skeleton import Skeleton
 from workers.protocol.errors import StartupError
 from workers.protocol.settings import ModelSettings
 

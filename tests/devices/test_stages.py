@@ -10,8 +10,8 @@ from tests.support.devices import load_model
 from tests.support.engines import request, run, start_service
 from tests.support.models import greedy, random_prompt, save_tiny
 from workers.model import loading
+from workers.model.loading.stages import Pipeline
 from workers.model.runners import build_engine
-from workers.model.stages import Pipeline
 from workers.protocol.errors import StartupError
 from workers.protocol.settings import ModelSettings
 

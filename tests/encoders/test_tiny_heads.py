@@ -8,7 +8,7 @@ from transformers import AutoConfig, ByT5Tokenizer, pipeline
 from tests.support.encoders import TEXTS, post, save_encoder, wordpiece_tokenizer
 from tests.support.engines import start_service
 from tests.support.tokenizers import sentencepiece_tokenizer
-from workers.model.tasks import detect_task
+from workers.model.loading.tasks import detect_task
 from workers.protocol.errors import StartupError
 from workers.protocol.messages import InferRequest, Input
 from workers.protocol.settings import ModelSettings

@@ -11,9 +11,9 @@ from tests.support.tokenizers import SMOL
 from workers.model.attention import plain
 from workers.model.attention.plain import attend
 from workers.model.onednn import PackedLinear
-from workers.model.paged import PagedRunner
+from workers.model.paged.runner import PagedRunner
+from workers.model.paged.survey import survey
 from workers.model.probe import PROBE_PAGES, probe, take_reference
-from workers.model.survey import survey
 from workers.protocol.errors import StartupError
 
 CPU = torch.device("cpu")

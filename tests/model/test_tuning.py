@@ -12,9 +12,9 @@ from workers.engine.sequence import Chunk, Sequence
 from workers.model import tuning
 from workers.model.attention import plain
 from workers.model.attention.layout import Layout, Span
-from workers.model.graphs import Graphs
 from workers.model.native.build import can_build
-from workers.model.peak import largest_step
+from workers.model.paged.graphs import Graphs
+from workers.model.paged.memory import largest_step
 from workers.model.probe import take_reference
 from workers.model.results import Outcome
 

@@ -10,14 +10,14 @@ from workers.engine.scheduler import Scheduler
 from workers.model import traits
 from workers.model.capacity import Capacity, context_limit, size_cache, size_states, step_limits
 from workers.model.loading import Loaded
-from workers.model.paged import PagedRunner
-from workers.model.peak import largest_step, measured_room
+from workers.model.paged.memory import largest_step, measured_room
+from workers.model.paged.runner import PagedRunner
+from workers.model.paged.survey import Misfit, WindowOnlyInCache, survey
 from workers.model.per_sequence.runner import PerSequenceRunner
 from workers.model.per_sequence.steps import Stepper
 from workers.model.per_sequence.trial import Trial
 from workers.model.probe import PROBE_PAGES, Reference, probe, take_reference
 from workers.model.results import NOT_FINITE
-from workers.model.survey import Misfit, WindowOnlyInCache, survey
 from workers.model.tuning import Tuning
 from workers.model.weight_use import WeightUse
 from workers.protocol.errors import StartupError

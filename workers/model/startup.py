@@ -13,8 +13,8 @@ from workers.engine.warmup import warm_up
 from workers.model.encoders.build import build_encoder
 from workers.model.grammar import Grammars
 from workers.model.loading import Loaded, load
+from workers.model.loading.quantize import stored_bytes
 from workers.model.native.linear import packed_bytes
-from workers.model.quantize import stored_bytes
 from workers.model.runners import build_engine
 from workers.protocol.errors import StartupError
 from workers.protocol.messages import Handshake

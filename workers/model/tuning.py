@@ -13,16 +13,16 @@ from workers.engine.cache import PAGE_SIZE
 from workers.model import onednn
 from workers.model.attention import plain
 from workers.model.attention.layout import Attend, Layout, Span
-from workers.model.graphs import Graphs, cuda_capture
 from workers.model.native import attention as native_attention
 from workers.model.native import sampling as native_sampling
 from workers.model.native.build import BuildError, library
 from workers.model.native.decoder import FusedDecoder
 from workers.model.native.linear import pack_linears
 from workers.model.native.memory import Arena
-from workers.model.paged import PagedRunner, Shortcut
+from workers.model.paged.graphs import Graphs, cuda_capture
+from workers.model.paged.runner import PagedRunner, Shortcut
+from workers.model.paged.survey import Layer
 from workers.model.probe import LONG_PAGES, Reference, describe, long_logits, long_probe, probe
-from workers.model.survey import Layer
 from workers.model.weight_use import WeightUse
 from workers.protocol.deployment import Execution
 from workers.protocol.errors import StartupError

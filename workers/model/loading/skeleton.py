@@ -19,11 +19,11 @@ from workers.devices.dtypes import auto_dtypes
 from workers.devices.inventory import Device
 from workers.devices.placement import Placement, place
 from workers.devices.shape import Part, Shape
-from workers.model import quantize
 from workers.model.capacity import step_limits
+from workers.model.loading import quantize
+from workers.model.loading.tasks import auto_class, detect_task
 from workers.model.native.build import can_build
 from workers.model.native.decoder import FAMILIES
-from workers.model.tasks import auto_class, detect_task
 from workers.protocol.errors import StartupError
 from workers.protocol.settings import ModelSettings
 

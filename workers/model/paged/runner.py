@@ -14,8 +14,8 @@ from workers.engine.sequence import Chunk, Result
 from workers.model import sampling
 from workers.model.attention import plain
 from workers.model.attention.layout import Attend, Layout, Options, Span
+from workers.model.paged.survey import Layer
 from workers.model.results import Outcome
-from workers.model.survey import Layer
 from workers.model.transfer import upload
 
 LayerAttention = Callable[[Tensor, Tensor, Tensor, Options], Tensor]

@@ -19,11 +19,11 @@ from workers.devices import inventory
 from workers.devices.placement import Placement
 from workers.devices.report import offload_warning, shortage
 from workers.hub import Source
-from workers.model import adapters, quantize
 from workers.model.capacity import context_limit
-from workers.model.skeleton import Skeleton, tensors_of
-from workers.model.stages import Pipeline
-from workers.model.verify import part_of, runs_on, torch_device, unquantized_warning, verify
+from workers.model.loading import adapters, quantize
+from workers.model.loading.skeleton import Skeleton, tensors_of
+from workers.model.loading.stages import Pipeline
+from workers.model.loading.verify import part_of, runs_on, torch_device, unquantized_warning, verify
 from workers.protocol.deployment import Deployment
 from workers.protocol.errors import StartupError
 from workers.protocol.heap import trim_heap

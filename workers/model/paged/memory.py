@@ -5,7 +5,7 @@ import torch
 from workers.engine.cache import PAGE_SIZE
 from workers.engine.scheduler import MAX_SCORED
 from workers.engine.sequence import Chunk, Sequence
-from workers.model.paged import PagedRunner
+from workers.model.paged.runner import PagedRunner
 from workers.protocol.errors import StartupError
 from workers.protocol.messages import GenerateRequest, Sampling
 

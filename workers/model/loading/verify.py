@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from workers.devices.placement import Placement
 from workers.devices.shape import summarise
-from workers.model.quantize import is_quantized, stored_bytes
-from workers.model.skeleton import tensors_of
+from workers.model.loading.quantize import is_quantized, stored_bytes
+from workers.model.loading.skeleton import tensors_of
 from workers.protocol.deployment import Share
 from workers.protocol.errors import StartupError
 from workers.protocol.units import format_size
