@@ -16,7 +16,7 @@ from gateway.text.decoding import Decoder
 from gateway.text.turns.answer import ParsedAnswer
 from gateway.text.turns.layout import Layout
 from workers.protocol.messages import GenerateRequest, Sampling
-from workers.protocol.settings import Penalty, Probability, RepetitionPenalty, SamplingDefaults, Temperature, TopK
+from workers.protocol.settings import SamplingFields
 
 MAX_ANSWERS = 2048  # prompts times `n`
 
@@ -26,18 +26,11 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class Sampled(Body):
+class Sampled(SamplingFields, Body):
     """The fields that mean the same in every dialect."""
 
     model: str | None = None
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    temperature: Temperature | None = None
-    top_p: Probability | None = None
-    top_k: TopK | None = None
-    min_p: Probability | None = None
-    repetition_penalty: RepetitionPenalty | None = None
-    frequency_penalty: Penalty | None = None
-    presence_penalty: Penalty | None = None
 
 
 class Options(Sampled, Formats):
@@ -132,7 +125,7 @@ def _stop_ids(model: Model, options: Options, layout: Layout | None, formatted: 
 
 def _sampling(model: Model, options: Options) -> Sampling:
     values = model.handshake.sampling.model_dump(exclude_none=True)
-    values |= {name: value for name in SamplingDefaults.model_fields if (value := getattr(options, name)) is not None}
+    values |= {name: value for name in SamplingFields.model_fields if (value := getattr(options, name)) is not None}
     try:
         bias = {int(key): value for key, value in options.logit_bias.items()}
     except ValueError:

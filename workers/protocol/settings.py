@@ -28,8 +28,8 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
 
-class SamplingDefaults(Settings):
-    """What a request gets for the values that it leaves out."""
+class SamplingFields(BaseModel):
+    """The sampling values that a client's request may state, and so may a model or the server's configuration."""
 
     temperature: Temperature | None = None
     top_p: Probability | None = None
@@ -38,6 +38,10 @@ class SamplingDefaults(Settings):
     repetition_penalty: RepetitionPenalty | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
+
+
+class SamplingDefaults(SamplingFields, Settings):
+    """What a request gets for the values that it leaves out."""
 
 
 class ModelSettings(Settings):
