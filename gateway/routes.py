@@ -5,17 +5,15 @@ from gateway.api import (
     admin,
     anthropic,
     chat,
-    classify,
     completions,
     easydel,
-    embeddings,
     models,
     openapi,
-    rerank,
     responses,
     status,
     tokenize,
 )
+from gateway.api.encoders import classify, embeddings, rerank
 from gateway.api.http import Route
 
 ROUTES = [

@@ -5,17 +5,17 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from gateway.api.formats import answer_rule
+from gateway.api.chat_messages import Message
 from gateway.api.http import Call
-from gateway.api.messages import Message
 from gateway.api.options import Options, prepare
 from gateway.api.replies import Json, envelope, plain_reply, streamed_reply, token_logprobs
+from gateway.api.structured import answer_rule
 from gateway.api.tools import Tools
 from gateway.errors import ApiError
 from gateway.fleet.fleet import Model
 from gateway.generation import Generation
 from gateway.text.answer import CallDelta, Delta
-from gateway.text.grammar import compose
+from gateway.text.grammar.rules import compose
 from gateway.text.turns.history import fit
 from gateway.text.turns.layout import Layout, lark, thinking_after
 

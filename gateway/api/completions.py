@@ -6,15 +6,15 @@ from typing import Any
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from gateway.api.formats import answer_rule
 from gateway.api.http import Call
 from gateway.api.options import MAX_ANSWERS, Options, prepare
 from gateway.api.replies import Json, envelope, plain_reply, streamed_reply
+from gateway.api.structured import answer_rule
 from gateway.errors import ApiError
 from gateway.fleet.fleet import Model
 from gateway.text.answer import Delta, Echo, Token
 from gateway.text.decoding import Vocabulary
-from gateway.text.grammar import compose
+from gateway.text.grammar.rules import compose
 
 DEFAULT_MAX_TOKENS = 16  # as at OpenAI
 

@@ -6,15 +6,15 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from gateway.api.formats import Formats
 from gateway.api.http import Body, Call
+from gateway.api.structured import StructuredOptions
 from gateway.errors import ApiError, context_exceeded
 from gateway.fleet.fleet import Model
 from gateway.generation import Generation
 from gateway.text.answer import Answer, Echo
 from gateway.text.decoding import Decoder
-from gateway.text.turns.answer import ParsedAnswer
 from gateway.text.turns.layout import Layout
+from gateway.text.turns.parsed_answer import ParsedAnswer
 from workers.protocol.messages import GenerateRequest, Sampling
 from workers.protocol.settings import SamplingFields
 
@@ -33,7 +33,7 @@ class Sampled(SamplingFields, Body):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
 
 
-class Options(Sampled, Formats):
+class Options(Sampled, StructuredOptions):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=128)

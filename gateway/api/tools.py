@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 
 from gateway.api.http import Body
 from gateway.errors import ApiError
-from gateway.text.grammar import Rule
+from gateway.text.grammar.rules import Rule
 from gateway.text.turns.arguments import arguments_rule
 from gateway.text.turns.forms import NAME_CHARACTERS
 

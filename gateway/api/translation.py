@@ -52,7 +52,7 @@ def own_names(names: Mapping[str, str]) -> Iterator[None]:
         raise
 
 
-class Turns:
+class Transcript:
     """Builds a chat's messages from a dialect's smaller pieces. Many templates insist that roles take turns."""
 
     def __init__(self) -> None:

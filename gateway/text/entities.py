@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from gateway.text.inputs import Tokens
+from gateway.text.encoder_tokens import Tokens
 
 MAX_OVERLAP = 128
 OUTSIDE = "O"

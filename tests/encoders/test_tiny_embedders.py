@@ -103,7 +103,7 @@ def test_many_inputs_come_back_in_order_and_too_many_are_refused(tmp_path, monke
     texts = [f"{index} {'x' * (index % 7)}" for index in range(600)]  # three slices
     service = assert_matches(tmp_path, texts)
     for limit, said in (("MAX_NUMBERS", "may have 15. Split"), ("MAX_TOKENS", "at most 1000 tokens")):
-        monkeypatch.setattr(f"gateway.api.encoders.{limit}", 1000)
+        monkeypatch.setattr(f"gateway.api.encoders.inputs.{limit}", 1000)
         assert said in post(service, "/v1/embeddings", input=texts).json()["error"]["message"]
 
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.text import inputs
+from gateway.text import encoder_tokens
+from gateway.text.encoder_tokens import encode_locally, share, tokenize
 from gateway.text.entities import Entity, find_entities, merge, windows
-from gateway.text.inputs import encode_locally, share, tokenize
 from tests.support.encoders import wordpiece_tokenizer
 from tests.support.tokenizers import sentencepiece_tokenizer
 
@@ -83,7 +83,7 @@ def test_sentencepiece_words_end_at_punctuation_and_within_chinese():
 @pytest.mark.parametrize("backend", [WORDPIECE, SENTENCEPIECE])
 @given(st.lists(st.lists(st.sampled_from(["the", "in", "", "a,b", "é北", "x\ny"])).map(" ".join), min_size=1))
 def test_a_text_in_pieces_has_the_tokens_of_the_whole(backend, texts):
-    with patch.object(inputs, "PIECE", 24):
+    with patch.object(encoder_tokens, "PIECE", 24):
         for text, tokens in zip(texts, tokens_of(texts, backend), strict=True):
             whole = backend.encode(text, add_special_tokens=False)
             assert list(tokens.ids) == whole.ids
@@ -92,7 +92,7 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(backend, texts):
 
 def test_a_huge_text_is_read_no_further_than_is_needed():
     (tokens,) = tokens_of(["a " * 10**6], enough=100)
-    assert not tokens.whole and 100 < len(tokens.ids) <= inputs.PIECE
+    assert not tokens.whole and 100 < len(tokens.ids) <= encoder_tokens.PIECE
 
 
 @given(st.integers(1, 30), st.integers(1, 30), st.integers(2, 40))

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from gateway.text.decoding import Decoder, Vocabulary
-from gateway.text.grammar import compose, grammar_rule, json_rule, regex_rule
+from gateway.text.grammar.rules import compose, grammar_rule, json_rule, regex_rule
 from tests.structured.samples import SCHEMAS, validate
 from tests.support.architectures import save
 from tests.support.engines import request, run, start_service

@@ -14,10 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.errors import ApiError
-from gateway.text import grammar as rules
 from gateway.text.decoding import Decoder, Vocabulary
-from gateway.text.grammar import choice_rule, compose, grammar_rule, json_rule, regex_rule
-from gateway.text.keywords import FORMATS
+from gateway.text.grammar import rules
+from gateway.text.grammar.keywords import FORMATS
+from gateway.text.grammar.rules import choice_rule, compose, grammar_rule, json_rule, regex_rule
 from tests.structured.samples import SCHEMAS, SMALL, WORD, record, validate
 from tests.support.engines import request
 from workers.model.grammar import GrammarError, Grammars, allows

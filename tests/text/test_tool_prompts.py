@@ -7,7 +7,7 @@ import logging
 import pytest
 from jsonschema import Draft202012Validator
 
-from gateway.api.messages import Message
+from gateway.api.chat_messages import Message
 from gateway.api.tools import Function
 from gateway.errors import ApiError
 from gateway.text.decoding import Vocabulary

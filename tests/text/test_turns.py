@@ -13,11 +13,11 @@ from transformers.utils.chat_parsing import parse_response
 
 from gateway.api.tools import MAX_TOOLS
 from gateway.text.answer import Delta
-from gateway.text.checker import KINDS
 from gateway.text.decoding import Decoder, Vocabulary
-from gateway.text.turns.answer import ParsedAnswer
+from gateway.text.grammar.checker import KINDS
 from gateway.text.turns.history import fit
 from gateway.text.turns.layout import Layout, lark, thinking_after
+from gateway.text.turns.parsed_answer import ParsedAnswer
 from gateway.text.turns.style import detect
 from tests.support.families import FAMILIES, family_tokenizer
 from workers.model.grammar import Grammars, allows

@@ -5,7 +5,7 @@ import json
 import orjson
 
 from gateway.api.anthropic.request import MessagesRequest
-from gateway.api.blocks import Block, BlockReply
+from gateway.api.block_reply import Block, BlockReply
 from gateway.api.http import Call
 from gateway.api.replies import Json
 from gateway.errors import ApiError

@@ -5,10 +5,10 @@ from typing import Any, Literal, Self
 import orjson
 from pydantic import Field, field_validator, model_validator
 
+from gateway.api.chat_messages import TextPart
 from gateway.api.http import Body
-from gateway.api.messages import TextPart
 from gateway.api.replies import Json
-from gateway.api.translation import MAX_ITEMS, Translated, Turns, require
+from gateway.api.translation import MAX_ITEMS, Transcript, Translated, require
 
 NAMES = {
     r"messages\S*": "messages",
@@ -64,19 +64,19 @@ class Turn(Body):
                 raise ValueError(f"a {block.type} block belongs in a message whose role is {role}")
         return self
 
-    def add_to(self, turns: Turns) -> None:
+    def add_to(self, transcript: Transcript) -> None:
         if not self.content:
-            turns.say(self.role, "")
+            transcript.say(self.role, "")
         for block in self.content:
             if block.type == "text":
-                turns.say(self.role, block.text or "")
+                transcript.say(self.role, block.text or "")
             elif block.type == "thinking":
-                turns.think(block.thinking or "")
+                transcript.think(block.thinking or "")
             elif block.type == "tool_use":
-                turns.call(block.id or "", block.name or "", orjson.dumps(block.input).decode())
+                transcript.call(block.id or "", block.name or "", orjson.dumps(block.input).decode())
             elif block.type == "tool_result":
                 text = "\n".join(each.text for each in block.content)
-                turns.answer(block.tool_use_id or "", f"Error: {text}" if block.is_error else text)
+                transcript.answer(block.tool_use_id or "", f"Error: {text}" if block.is_error else text)
 
 
 class MessagesTool(Body):
@@ -161,15 +161,15 @@ class CountRequest(Translated):
         return self.thinking.type != "disabled"
 
     def translate(self, **fields: Any) -> Json:
-        turns = Turns()
+        transcript = Transcript()
         for block in self.system:
             if block.text:
-                turns.say("system", block.text)
+                transcript.say("system", block.text)
         for turn in self.messages:
-            turn.add_to(turns)
+            turn.add_to(transcript)
         form = self.output_config.format or self.output_format
         return self.as_chat(
-            messages=turns.messages,
+            messages=transcript.messages,
             tools=[tool.for_chat() for tool in self.tools],
             tool_choice=self.tool_choice.for_chat(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from gateway.api.http import Body
 from gateway.api.replies import Json
-from gateway.api.translation import MAX_ITEMS, Turns, require
+from gateway.api.translation import MAX_ITEMS, Transcript, require
 
 _NEEDS = {
     "message": ("role", "content"),
@@ -60,20 +60,20 @@ class Item(Body):
 
 
 def as_messages(instructions: str | None, items: list[Item]) -> list[Json]:
-    turns = Turns()
+    transcript = Transcript()
     if instructions:
-        turns.say("system", instructions)
+        transcript.say("system", instructions)
     for item in items:
         if item.type == "reasoning":
             if text := _text(item.content or item.summary):
-                turns.think(text)
+                transcript.think(text)
         elif item.type == "function_call":
-            turns.call(item.call_id or "", item.name or "", item.arguments or "")
+            transcript.call(item.call_id or "", item.name or "", item.arguments or "")
         elif item.type == "function_call_output":
-            turns.answer(item.call_id or "", _text(item.output))
+            transcript.answer(item.call_id or "", _text(item.output))
         else:
-            turns.say("system" if item.role == "developer" else str(item.role), _text(item.content))
-    return turns.messages
+            transcript.say("system" if item.role == "developer" else str(item.role), _text(item.content))
+    return transcript.messages
 
 
 def _text(parts: list[Part] | None) -> str:

@@ -5,7 +5,7 @@ import time
 
 import orjson
 
-from gateway.api.blocks import Block, BlockReply
+from gateway.api.block_reply import Block, BlockReply
 from gateway.api.http import Call
 from gateway.api.replies import Json, token_logprobs
 from gateway.api.responses.items import Item

@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 from gateway.errors import ApiError
-from gateway.text.grammar import Rule, json_rule
-from gateway.text.keywords import BOUNDS, COUNTS, UNENFORCED
+from gateway.text.grammar.keywords import BOUNDS, COUNTS, UNENFORCED
+from gateway.text.grammar.rules import Rule, json_rule
 
 log = logging.getLogger("baton")
 

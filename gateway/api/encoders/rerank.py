@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from gateway.api.encoders import MAX_INPUTS, EncoderOptions, Reading, parse, sigmoid
+from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs, parse, sigmoid
 from gateway.api.http import Call, json_reply
 from gateway.inference import floats
 
@@ -46,14 +46,14 @@ class RerankRequest(EncoderOptions):
 async def rerank(call: Call) -> Response:
     body = parse(call, RerankRequest)
     model = await call.model(body.model, ["rerank"])
-    reading = Reading(call, model, body, "documents")
-    reading.truncate |= body.max_tokens_per_doc is not None
-    (query,) = [tokens async for tokens in reading.tokenize([body.query], reading.info.prompt)]
-    async for document in reading.tokenize(body.documents):
+    inputs = Inputs(call, model, body, "documents")
+    inputs.truncate |= body.max_tokens_per_doc is not None
+    (query,) = [tokens async for tokens in inputs.tokenize([body.query], inputs.info.prompt)]
+    async for document in inputs.tokenize(body.documents):
         ids = document.ids[: body.max_tokens_per_doc]
-        reading.add(len(reading.rows), query.ids, ids, whole=query.whole and document.whole)
+        inputs.add(len(inputs.rows), query.ids, ids, whole=query.whole and document.whole)
     # Of two labels, the second means relevant. Its softmax is the sigmoid of the difference.
-    logits = [row[0] if len(row) == 1 else row[1] - row[0] for row in map(floats, await reading.run())]
+    logits = [row[0] if len(row) == 1 else row[1] - row[0] for row in map(floats, await inputs.run())]
 
     def result(index: int) -> dict[str, Any]:
         document = {"document": {"text": body.documents[index]}} if body.return_documents else {}
@@ -61,13 +61,13 @@ async def rerank(call: Call) -> Response:
         return {"index": index, "relevance_score": score, **document}
 
     results = [result(index) for index in sorted(range(len(logits)), key=lambda index: -logits[index])[: body.top_n]]
-    meta = {"tokens": {"input_tokens": reading.usage["prompt_tokens"]}}
+    meta = {"tokens": {"input_tokens": inputs.usage["prompt_tokens"]}}
     return json_reply(
         {
             "id": f"rerank-{call.id}",
-            "model": reading.model.name,
+            "model": inputs.model.name,
             "results": results,
             "meta": meta,
-            "usage": reading.usage,
+            "usage": inputs.usage,
         }
     )

@@ -62,7 +62,7 @@ async def compose(
 
 
 class _Checker:
-    """Asks `gateway.text.checker` processes, which start when first needed, and remembers what they said."""
+    """Asks `gateway.text.grammar.checker` processes, which start when first needed, and remembers what they said."""
 
     def __init__(self) -> None:
         self._lanes = ThreadPoolExecutor(2, "grammar")  # two, so that one slow grammar doesn't hold up the rest
@@ -122,5 +122,5 @@ class _Checker:
 
 
 # With this process's import path, which a program that embeds the gateway may have changed.
-_START = "import sys; sys.path[:] = sys.argv[1:]; from gateway.text.checker import main; main()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; from gateway.text.grammar.checker import main; main()"
 _CHECKER = _Checker()

@@ -16,8 +16,8 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from gateway.text.keywords import Unenforceable, blame, ends_in_escape
-from gateway.text.schema import enforceable
+from gateway.text.grammar.keywords import Unenforceable, blame, ends_in_escape
+from gateway.text.grammar.schema import enforceable
 from workers.protocol.grammar import LIMITS, OPTIONS
 
 CPU_SECONDS = 5

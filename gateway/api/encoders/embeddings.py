@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from gateway.api.encoders import MAX_INPUTS, EncoderOptions, ListReply, Reading, parse
+from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs, ListReply, parse
 from gateway.api.http import Call
 from gateway.errors import ApiError
 from gateway.inference import floats
@@ -35,28 +35,28 @@ class EmbeddingRequest(EncoderOptions):
 async def embeddings(call: Call) -> Response:
     body = parse(call, EmbeddingRequest)
     model = await call.model(body.model, ["embed"])
-    reading = Reading(call, model, body, "input")
-    if body.dimensions and body.dimensions > reading.info.width:
-        raise ApiError(f"`dimensions` may be at most {reading.info.width} for this model.", "dimensions")
+    inputs = Inputs(call, model, body, "input")
+    if body.dimensions and body.dimensions > inputs.info.width:
+        raise ApiError(f"`dimensions` may be at most {inputs.info.width} for this model.", "dimensions")
     if not all(body.input):
         raise ApiError(f"`input[{list(map(bool, body.input)).index(False)}]` is empty. Leave it out.", "input")
     if isinstance(body.input[0], str):
-        await reading.add_texts(body.input)
+        await inputs.add_texts(body.input)
     else:
-        _add_ids(reading, body.input)
-    outputs = await reading.run(body.dimensions)
+        _add_ids(inputs, body.input)
+    outputs = await inputs.run(body.dimensions)
 
     def item(index: int, output: bytes) -> dict[str, Any]:
         vector = base64.b64encode(output).decode() if body.encoding_format == "base64" else floats(output)
         return {"object": "embedding", "index": index, "embedding": vector}
 
-    head = {"object": "list", "model": reading.model.name, "usage": reading.usage}
+    head = {"object": "list", "model": inputs.model.name, "usage": inputs.usage}
     return ListReply(head, (item(*each) for each in enumerate(outputs)))
 
 
-def _add_ids(reading: Reading, batch: list[list[int]]) -> None:
-    size = reading.model.handshake.vocab_size
-    frame = reading.info.frame.ids
+def _add_ids(inputs: Inputs, batch: list[list[int]]) -> None:
+    size = inputs.model.handshake.vocab_size
+    frame = inputs.info.frame.ids
     closing = frame[frame.index(Frame.FIRST) + 1 :]
     keeps_closing = Frame(ids=[Frame.FIRST, *closing])  # truncation must spare a [SEP], or the EOS that is pooled
     for index, ids in enumerate(batch):
@@ -64,6 +64,6 @@ def _add_ids(reading: Reading, batch: list[list[int]]) -> None:
             raise ApiError(f"`input[{index}]` has a token id outside this model's, which are 0 to {size - 1}.", "input")
         if closing and ids[-len(closing) :] == closing:
             del ids[-len(closing) :]
-            reading.add(index, ids, frame=keeps_closing)
+            inputs.add(index, ids, frame=keeps_closing)
         else:
-            reading.add(index, ids, frame=AS_GIVEN)
+            inputs.add(index, ids, frame=AS_GIVEN)

@@ -8,12 +8,12 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from gateway.api.encoders import MAX_INPUTS, EncoderOptions, ListReply, Reading, parse, sigmoid
+from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs, ListReply, parse, sigmoid
 from gateway.api.http import Call
 from gateway.errors import ApiError
 from gateway.inference import floats
+from gateway.text.encoder_tokens import Tokens
 from gateway.text.entities import Entity, Tag, find_entities, windows
-from gateway.text.inputs import Tokens
 from workers.protocol.messages import EncoderInfo, Frame
 
 Json = dict[str, Any]
@@ -32,16 +32,16 @@ class ClassifyRequest(EncoderOptions):
 async def classify(call: Call) -> Response:
     body = parse(call, ClassifyRequest)
     model = await call.model(body.model, ["classify", "tag"])
-    reading = Reading(call, model, body, "input")
-    if reading.model.handshake.task == "tag":
-        data = await _tag(reading, body)
+    inputs = Inputs(call, model, body, "input")
+    if inputs.model.handshake.task == "tag":
+        data = await _tag(inputs, body)
     elif body.aggregation_strategy:
         raise ApiError("This model labels whole texts. Leave out `aggregation_strategy`.", "aggregation_strategy")
     else:
-        await reading.add_texts(body.input)
-        outputs = await reading.run()
-        data = ({"index": index, "labels": _labels(reading.info, output)} for index, output in enumerate(outputs))
-    head = {"id": f"classify-{call.id}", "object": "list", "model": reading.model.name, "usage": reading.usage}
+        await inputs.add_texts(body.input)
+        outputs = await inputs.run()
+        data = ({"index": index, "labels": _labels(inputs.info, output)} for index, output in enumerate(outputs))
+    head = {"id": f"classify-{call.id}", "object": "list", "model": inputs.model.name, "usage": inputs.usage}
     return ListReply(head, data)
 
 
@@ -57,19 +57,19 @@ def _labels(info: EncoderInfo, output: bytes) -> list[Json]:
     return [{"label": label, "score": score} for label, score in ranked]
 
 
-async def _tag(reading: Reading, body: ClassifyRequest) -> Iterator[Json]:
-    info = reading.info
+async def _tag(inputs: Inputs, body: ClassifyRequest) -> Iterator[Json]:
+    info = inputs.info
     texts: list[tuple[Tokens, list[range]]] = []
-    async for tokens in reading.tokenize(body.input):
+    async for tokens in inputs.tokenize(body.input):
         if body.aggregation_strategy == "simple":  # each token stands as a word, unless it shares a character
             tokens.continues = bytearray(
                 start < end for start, end in zip(tokens.starts, [0, *tokens.ends], strict=False)
             )
-        own = windows(len(tokens.ids), reading.limit - info.frame.size)[: 1 if reading.truncate else None]
+        own = windows(len(tokens.ids), inputs.limit - info.frame.size)[: 1 if inputs.truncate else None]
         for window in own:
-            reading.add(len(texts), tokens.ids[window.start : window.stop])
+            inputs.add(len(texts), tokens.ids[window.start : window.stop])
         texts.append((tokens, own))
-    outputs = iter(await reading.run())
+    outputs = iter(await inputs.run())
 
     def gather() -> list[list[Entity]]:
         return [

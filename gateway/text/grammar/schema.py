@@ -7,7 +7,16 @@ dropped; with them goes `x-guidance`, by which a client could switch llguidance'
 from typing import Any
 from urllib.parse import unquote
 
-from gateway.text.keywords import HARMLESS, UNENFORCED, Schema, Unenforceable, exact, formats, plain_keywords, refuse
+from gateway.text.grammar.keywords import (
+    HARMLESS,
+    UNENFORCED,
+    Schema,
+    Unenforceable,
+    exact,
+    formats,
+    plain_keywords,
+    refuse,
+)
 
 MAX_DEPTH = 48  # of subschemas within each other, not counting `$ref`s; llguidance reads 128 levels of JSON
 MAX_OPTIONAL = 1000  # properties of one object; any of them might come next, and each slows the mask

@@ -16,7 +16,7 @@ from gateway.errors import ApiError, context_exceeded
 from gateway.fleet import attempts
 from gateway.fleet.fleet import Model
 from gateway.inference import Row, infer
-from gateway.text.inputs import Tokens, compact, encode_locally, share, tokenize
+from gateway.text.encoder_tokens import Tokens, compact, encode_locally, share, tokenize
 from workers.protocol.messages import EncodeRequest, Frame
 
 # For one request. They bound the gateway's memory.
@@ -43,7 +43,7 @@ def parse(call: Call, kind: type[B]) -> B:
     return call.parse(kind)
 
 
-class Reading:
+class Inputs:
     """One request's inputs, gathered and checked before any is run. `param` is the field that holds them."""
 
     def __init__(self, call: Call, model: Model, options: EncoderOptions, param: str) -> None:

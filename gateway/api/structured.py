@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 
 from gateway.api.http import Body
 from gateway.errors import ApiError
-from gateway.text.grammar import Rule, choice_rule, grammar_rule, json_rule, regex_rule
+from gateway.text.grammar.rules import Rule, choice_rule, grammar_rule, json_rule, regex_rule
 
 ANY_OBJECT = {"type": "object"}
 
@@ -37,7 +37,7 @@ class StructuredOutputs(Body):
     disable_any_whitespace: bool = True  # whitespace is never free
 
 
-class Formats(Body):
+class StructuredOptions(Body):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
 
@@ -63,7 +63,7 @@ class Formats(Body):
         return value
 
 
-async def answer_rule(body: Formats) -> Rule | None:
+async def answer_rule(body: StructuredOptions) -> Rule | None:
     """What the answer must match, if anything."""
     asked = _asked(body)
     if not asked:
@@ -74,7 +74,7 @@ async def answer_rule(body: Formats) -> Rule | None:
     return await make(source, param)
 
 
-def _asked(body: Formats) -> list[Asked]:
+def _asked(body: StructuredOptions) -> list[Asked]:
     form = body.response_format or ResponseFormat(type="text")
     if form.type == "json_schema" and form.json_schema is None:
         param = "response_format.json_schema"
