@@ -46,7 +46,7 @@ class Engine(StepLoop):
         try:
             events = self._advance()
         except Exception as error:
-            _forgive(error)
+            _raise_unless_out_of_memory(error)
             events = self._back_off()
         self.stats = self.scheduler.stats()
         if events:
@@ -80,15 +80,14 @@ class Engine(StepLoop):
             try:
                 wait()
             except Exception as error:
-                _forgive(error)
+                _raise_unless_out_of_memory(error)
         events = self.scheduler.out_of_memory()
         limits = self.scheduler.limits
         log.warning("A step ran out of memory. Steps now hold %d sequences and %d tokens.", limits.seats, limits.tokens)
         return events
 
 
-def _forgive(error: Exception) -> None:
-    """Raises any error but running out of memory."""
+def _raise_unless_out_of_memory(error: Exception) -> None:
     if not is_out_of_memory(error):
         raise error
     # A stage's future and its error refer to each other, which would keep the step's tensors until a collection.

@@ -1,16 +1,13 @@
-"""Decides what each step computes.
-
-The oldest running sequence can take pages from any other, and the cache holds at least one sequence of full length.
-So the oldest always gets to its end, and every sequence becomes the oldest unless it ends first.
-"""
+"""Decides what each step computes, and takes in its results. `Seating` decides which sequences run at all."""
 
 from collections.abc import Container
 
 from workers.engine.cache import KVCache
 from workers.engine.limits import TOO_LARGE, Limits
 from workers.engine.lookup import count_right, guess
+from workers.engine.seating import Seating
 from workers.engine.sequence import Chunk, Result, Sequence
-from workers.engine.shares import Queue, Shares, displaced_by
+from workers.engine.shares import Shares
 from workers.engine.tally import Tally
 from workers.protocol.messages import Event, Stats
 
@@ -37,11 +34,11 @@ class Scheduler:
         self.fewest_guesses = fewest_guesses
         self.limits = Limits(max_batch, step_tokens)
         self.shares = Shares()
-        self.running: list[Sequence] = []  # oldest first
-        self.waiting = Queue(self.shares)
-        self._suspects: list[Sequence] = []  # each runs alone, until it has a new token
-        self._computing: set[bytes] = set()  # hashes of the pages that batches in flight are filling
         self._tally = Tally(max_batch)
+        self._seating = Seating(cache, step_tokens, self.limits, self.shares, self._tally)
+        self.running, self.waiting = self._seating.running, self._seating.waiting
+        self._suspects: list[Sequence] = []  # may have killed workers, so each runs alone until it has a new token
+        self._computing: set[bytes] = set()  # hashes of the pages that batches in flight are filling
 
     def stats(self) -> Stats:
         usage = 1 - self.cache.pool.free / self.cache.pool.size
@@ -57,21 +54,14 @@ class Scheduler:
         """End a sequence. One in flight keeps its pages until its step is over."""
         sequence.finished = True
         self._acquit(sequence)
-        if sequence.in_flight:
-            return
-        if sequence in self.running:
-            self.running.remove(sequence)
-            self.cache.release(sequence)
-            self.shares.leave(sequence.tenant)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
-            self.shares.leave(sequence.tenant)
+        if not sequence.in_flight:
+            self._seating.remove(sequence)
 
     def schedule(self) -> list[Chunk]:
         """The next batch: one token of each decoding sequence, and prompt chunks in what is left of the budget."""
         if self._suspects:
             return self._schedule_alone(self._suspects[0])
-        self._make_way()
+        self._seating.rebalance()
         batch: list[Chunk] = []
         resting = self.waiting.resting(self.running)
         self._fill(batch, resting)
@@ -87,7 +77,7 @@ class Scheduler:
         """
         if self._suspects or len(batch) != len(self.running) or not all(chunk.can_be_followed for chunk in batch):
             return []
-        if (first := self.waiting.first()) and (self._fits(first) or self._displaced_by(first)):
+        if self._seating.has_newcomer():
             return []
         spare = self._spare_rows(batch)
         if any(len(guess(chunk.sequence, spare)) >= self.fewest_guesses for chunk in batch):
@@ -128,7 +118,7 @@ class Scheduler:
             if sequence.finished:
                 self.remove(sequence)
             else:
-                self._preempt(sequence)
+                self._seating.preempt(sequence)
         if (tokens := _tokens(lost)) != 1:
             self.limits.shrink(len(lost), tokens)
             return []
@@ -139,21 +129,23 @@ class Scheduler:
     # Filling a batch
 
     def _fill(self, batch: list[Chunk], resting: Container[str]) -> None:
+        """Decoding sequences go first, oldest first. Those of the `resting` tenants sit the step out."""
         seats = -(-min(self.limits.seats, len(self.running) + len(self.waiting)) // self.stages)
         free = [each for each in self.running if not each.in_flight and each.tenant not in resting]
         readers = sorted((each for each in free if not each.decoding), key=self._served)
         admits = True
         for sequence in free:
             if sequence.decoding:  # unless an older one has just taken its pages
-                if len(batch) >= seats or not (admits := self._make_room(sequence, 1)):
+                if len(batch) >= seats or not (admits := self._seating.make_room(sequence, 1)):
                     break  # younger sequences must not take the pages that it is waiting for
                 batch.append(self._send(Chunk(sequence, 1)))
 
+        # Then prompts, begun or waiting, from the tenant that has been served least.
         budget, scorable = max(1, self.limits.tokens - len(batch)), MAX_SCORED
         while budget and len(batch) < seats:
             first = self.waiting.first() if admits else None
             if first and (not readers or self._served(first) < self._served(readers[0])):
-                admits = first.tenant not in resting and self._admit(first)
+                admits = first.tenant not in resting and self._seating.admit(first)
                 if not admits:
                     continue
                 readers.insert(0, first)
@@ -169,19 +161,17 @@ class Scheduler:
         if any(each.in_flight for each in self.running):
             return []
         if sequence not in self.running:
-            while not self._admit(sequence):
-                self._preempt(self.running[-1])
-            self.running.insert(0, self.running.pop())  # as the oldest, it can take any other's pages
+            self._seating.admit_as_oldest(sequence)
         chunk = self._read(sequence, self.limits.tokens, MAX_SCORED)
         return [chunk] if chunk else []
 
     def _read(self, sequence: Sequence, budget: int, scorable: int) -> Chunk | None:
-        """The next piece of its prompt: none if the next step can have that for free."""
+        """The next piece of its prompt: none if there is no room, or if another sequence is computing that page."""
         self._tally.found_cached(sequence, self.cache.adopt(sequence))
         count = min(budget, len(sequence.tokens) - sequence.computed, scorable if sequence.unscored else budget)
-        if not count or self.cache.next_hash(sequence) in self._computing or not self._make_room(sequence, count):
+        if not count or self.cache.next_hash(sequence) in self._computing:
             return None
-        return self._send(Chunk(sequence, count))
+        return self._send(Chunk(sequence, count)) if self._seating.make_room(sequence, count) else None
 
     def _add_guesses(self, batch: list[Chunk]) -> None:
         spare = self._spare_rows(batch)
@@ -204,53 +194,6 @@ class Scheduler:
             chunk.fills = list(self.cache.filled(sequence, chunk.start, chunk.stop))
             self._computing.update(chunk.fills)
         return chunk
-
-    # Seats and pages
-
-    def _fits(self, sequence: Sequence) -> bool:
-        """Whether a waiting sequence has a seat, and room for its prompt beside the prompts already begun."""
-        if len(self.running) >= self.limits.seats:
-            return False
-        self.cache.adopt(sequence)
-        needed = sum(self.cache.shortfall(each, self.step_tokens) for each in (*self.running, sequence))
-        fits = needed <= self.cache.pool.free
-        self.cache.release(sequence)
-        return fits
-
-    def _admit(self, sequence: Sequence) -> bool:
-        if fits := self._fits(sequence):
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
-            self._tally.admitted(sequence)
-        return fits
-
-    def _make_room(self, sequence: Sequence, count: int) -> bool:
-        """Get pages for `count` more tokens, sending the youngest sequences back to be recomputed if need be."""
-        while not self.cache.grow(sequence, sequence.computed + count):
-            youngest = self.running[-1]
-            if youngest is sequence or youngest.in_flight:
-                return False
-            self._preempt(youngest)
-        return True
-
-    def _make_way(self) -> None:
-        """A tenant that has less than its share doesn't wait for another's answers to end."""
-        first = self.waiting.first() if self.shares.contended else None
-        while first and not self._fits(first) and (other := self._displaced_by(first)) and not other.in_flight:
-            self._preempt(other)
-
-    def _displaced_by(self, sequence: Sequence) -> Sequence | None:
-        if not self.shares.contended:
-            return None
-        pages = self.cache.shortfall(sequence, self.step_tokens)
-        return displaced_by(sequence, pages, self.running, self.limits.seats, self.cache.pool.size)
-
-    def _preempt(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        self.waiting.put_back(sequence)
-        self.cache.release(sequence)
-        sequence.preempted = True
-        self._tally.totals.preemptions += 1
 
     def _served(self, sequence: Sequence) -> float:
         return self.shares.served[sequence.tenant]
