@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from workers.devices import drivers, host, inventory, visibility
+from workers.devices.machine import Machine
 from workers.devices.placement import UNLIMITED, Placement
 from workers.devices.report import offload_warning, shortage
 from workers.devices.shape import summarise, weight_bytes
@@ -30,30 +31,30 @@ def examine(models: list[ModelSettings], say: Say) -> bool:
 
 
 def _machine(say: Say) -> None:
-    backend, names, cards = inventory.backend(), inventory.gpu_names(), drivers.find_cards()
+    machine, backend = Machine(), inventory.backend()
     version = torch.version.hip or torch.version.cuda or getattr(torch.version, "xpu", None)
     say(f"System: {platform.platform()}, Python {platform.python_version()}")
     say(f"transformers: {importlib.metadata.version('transformers')}")
     say(f"torch: {torch.__version__}, a {backend.upper()}{f' {version}' if version else ''} build")
-    for card in cards:
+    for card in machine.cards:
         say(f"{drivers.MAKERS[card.backend]} driver: {card.driver or 'not found'}")
-    if not cards:
+    if not machine.cards:
         say("GPU driver: none found")
     for name in visibility.VARIABLES:
         if name in os.environ:
             say(f"{name}={os.environ[name]}")
 
     say("\nDevices")
-    for device in map(inventory.describe, [*names, "cpu"]):
+    for device in map(machine.describe, [*machine.gpus, "cpu"]):
         if device.problem:
             say(f"  {device.name}: WARNING: torch sees it but can't use it: {device.problem}")
             say("    If it is not full or busy, install a build of torch that supports it, or update the driver.")
             continue
         facts = [device.product, f"{format_size(device.free)} free of {format_size(device.total)}"]
         if device.kind == "cpu":
-            facts.append(f"{min(len(host.cores()), host.cpu_quota() or UNLIMITED)} cores")
+            facts.append(f"{host.usable_cores()} cores")
         say(f"  {device.name}: {', '.join(facts)}, {'native' if device.bfloat16 else 'no native'} bfloat16")
-    for warning in drivers.unusable(cards, backend, bool(names)) + visibility.unseen(names, backend, os.environ):
+    for warning in machine.warnings:
         say(f"  WARNING: {warning}")
 
 

@@ -33,6 +33,12 @@ def cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else list(range(os.cpu_count() or 1))
 
 
+def usable_cores() -> int:
+    """How many of them it can keep busy."""
+    count = len(cores())
+    return min(count, cpu_quota() or count)
+
+
 def cpu_quota(root: Path = ROOT) -> int | None:
     """How many cores' worth of time the cgroups allow, if they limit it."""
     quotas = []

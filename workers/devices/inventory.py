@@ -26,8 +26,8 @@ class Device:
 
 
 def gpu_names() -> list[str]:
-    if sys.platform != "darwin" and importlib.metadata.version("torch").endswith("+cpu"):
-        return []  # which saves the seconds that importing torch takes
+    if _is_cpu_build():
+        return []
     import torch
 
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -40,7 +40,7 @@ def gpu_names() -> list[str]:
 
 def backend() -> str:
     """The kind of GPU that this torch was built for: cuda, rocm, xpu, mps, or cpu for none."""
-    if sys.platform != "darwin" and importlib.metadata.version("torch").endswith("+cpu"):
+    if _is_cpu_build():
         return "cpu"
     import torch
 
@@ -67,6 +67,11 @@ def describe(name: str) -> Device:
         return Device(name, *torch.accelerator.get_memory_info(device), native, properties.name)
     except RuntimeError as error:
         return Device(name, 0, 0, problem=str(error).strip().partition("\n")[0])
+
+
+def _is_cpu_build() -> bool:
+    """Asking its version saves the seconds that importing torch takes. On a Mac every build has mps."""
+    return sys.platform != "darwin" and importlib.metadata.version("torch").endswith("+cpu")
 
 
 def _has_bfloat16(properties: Any) -> bool:

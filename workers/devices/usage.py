@@ -65,8 +65,7 @@ class _CpuShare:
     """This process's part of the cores that it may use, since the last call."""
 
     def __init__(self) -> None:
-        cores = len(host.cores())
-        self._cores = min(cores, host.cpu_quota() or cores)
+        self._cores = host.usable_cores()
         self._last: tuple[float, float] | None = None
 
     def __call__(self) -> float | None:
