@@ -45,6 +45,23 @@ def test_a_cpu_and_disk_split_gives_the_same_tokens(tmp_path, device_map, tied, 
     assert service.engine.scheduler.stages == 1
 
 
+def test_offloaded_modules_run_where_the_plan_says_whichever_gpu_accelerate_took(tmp_path, monkeypatch):
+    model = save_tiny(tmp_path)
+    read = loading._read
+
+    def read_for_another_device(*args):
+        loaded = read(*args)
+        modules = [loaded, *loaded.model.layers[1].modules()]
+        for hook in (module._hf_hook for module in modules if hasattr(module, "_hf_hook")):
+            hook.execution_device = "meta"
+            if hook.offload:
+                hook.weights_map.dataset.device = "meta"
+        return loaded
+
+    monkeypatch.setattr(loading, "_read", read_for_another_device)
+    assert_same_tokens(start_service(tmp_path, device_map="model.layers.1=disk"), model)
+
+
 def test_offloaded_weights_are_not_in_memory_and_are_reported(tmp_path):
     model = save_tiny(tmp_path)
     loaded = load_model(tmp_path, device_map="model.layers.1=disk")

@@ -62,6 +62,13 @@ def test_offloaded(tiny, gpus, device_map):
     assert "OFFLOADED" in deployment.warnings[0]
 
 
+def test_sharded_with_a_layer_on_disk(tiny, gpus):
+    if len(gpus) < 2:
+        pytest.skip("needs two GPUs")
+    deployment = check_tokens(*tiny, devices="+".join(gpus[:2]), device_map="model.layers.1=disk")
+    assert [deployment.device_map[name] for name in ("model.embed_tokens", "lm_head")] == gpus[:2]
+
+
 def test_adapter(tmp_path, gpus):
     config = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     adapted = get_peft_model(save_tiny(tmp_path / "base"), config).eval()

@@ -1,14 +1,10 @@
 """Loads the weights where the placement says, and verifies that they went there."""
 
-import shutil
 import sys
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from accelerate.hooks import remove_hook_from_module
 from torch import nn
@@ -20,7 +16,7 @@ from workers.devices.placement import Placement
 from workers.devices.report import offload_warning, shortage
 from workers.hub import Source
 from workers.model.capacity import context_limit
-from workers.model.loading import adapters, quantize
+from workers.model.loading import adapters, offload, quantize
 from workers.model.loading.skeleton import Skeleton, tensors_of
 from workers.model.loading.stages import Pipeline
 from workers.model.loading.verify import part_of, runs_on, torch_device, unquantized_warning, verify
@@ -85,9 +81,12 @@ def load(launch: Launch) -> Loaded:
         model = adapters.merge(model, launch.adapter_folder, settings.adapter or settings.model)
     for name, how in quantize.targets(model, settings.quantize).items() if settings.quantize else ():
         quantize.quantize_layer(model, name, how, torch_device(places[part_of(name, places)]))
-    stages = 1
-    if "disk" not in places.values():
-        devices = {name: torch_device(place) for name, place in places.items()}
+    devices = _running_devices(placement)
+    if "disk" in places.values():
+        offload.redirect(model, devices)
+        _settle(model, devices)
+        stages = 1
+    else:
         # A tensor left on the CPU would keep the checkpoint mapped, and with it all that was quantised or moved.
         _settle(model, devices, unmap=bool(settings.quantize or placement.offloaded))
         layers = {part.name for part in skeleton.shape(dtype, first.type).parts if part.layer}
@@ -125,7 +124,7 @@ def _read(launch: Launch, skeleton: Skeleton, dtype: str, placement: Placement) 
     places = set(placement.places.values())
     options: dict[str, Any] = {"device_map": placement.places}
     if "disk" in places:
-        options["offload_folder"] = str(_offload_folder())
+        options["offload_folder"] = str(offload.folder())
     elif settings.quantize or ("cpu" in places and not skeleton.ready_quantized):
         options["device_map"] = {"": "cpu"}  # mapped from the files, and then moved on a layer at a time
     elif len(places) == 1:
@@ -161,6 +160,14 @@ def _read(launch: Launch, skeleton: Skeleton, dtype: str, placement: Placement) 
     return model.eval()
 
 
+def _running_devices(placement: Placement) -> dict[str, torch.device]:
+    """Where each part runs. With anything on disk, all that is offloaded is brought to the first device in use."""
+    places = placement.places
+    fetched = ("cpu", "disk") if "disk" in places.values() else ()
+    main = next((device for device in placement.uses if device in places.values()), "cpu")
+    return {name: torch_device(main if place in fetched else place) for name, place in places.items()}
+
+
 def _settle(model: nn.Module, devices: Mapping[str, torch.device], unmap: bool = False) -> None:
     """Move what is not yet in place. A tied tensor gets one copy on each device that uses it."""
     copies: dict[tuple[int, torch.device], torch.Tensor] = {}
@@ -183,15 +190,6 @@ def _connect(model: nn.Module, devices: Mapping[str, torch.device], layers: set[
     if len(numbers) > 1 or len(set(devices.values())) > 1:
         Pipeline(model, devices, {name: numbers[key] for name, key in keys.items()})
     return 1 if placement.offloaded else max(1, len(numbers))
-
-
-def _offload_folder() -> Path:
-    """For weights that can't be read from the checkpoint as they are. Killed workers can't tidy up, so we do."""
-    for old in Path(tempfile.gettempdir()).glob("baton-offload-*-*"):
-        pid = old.name.split("-")[2]
-        if pid.isdigit() and not psutil.pid_exists(int(pid)):
-            shutil.rmtree(old, ignore_errors=True)
-    return Path(tempfile.mkdtemp(prefix=f"baton-offload-{psutil.Process().pid}-"))
 
 
 def _identity(launch: Launch) -> str:
