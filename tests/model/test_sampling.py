@@ -2,7 +2,13 @@
 
 import pytest
 import torch
-from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from tests.support.engines import request
 from workers.model import sampling
@@ -81,6 +87,24 @@ def test_rounding_noise_in_the_logits_changes_no_token():
 
 def test_bias_penalties_and_min_tokens():
     options = {"frequency_penalty": 0.5, "presence_penalty": 0.25, "logit_bias": {4: 3}}
-    logits = torch.zeros(6)
-    sampling._adjust(logits, Row(request([0, 1], 9, min_tokens=4, stop_ids=[5], **options), [0, 1, 2, 2, 1]))
-    assert logits.tolist() == [0, -0.75, -1.25, 0, 3, -torch.inf]
+    asked = request([0, 1], 9, min_tokens=4, stop_ids=[5], **options)
+    rows = [Row(asked, [0, 1, 2, 2, 1]), Row(request([0], 9), [0]), Row(asked, [0, 1]), Row(asked, [0, 1, 4, 4, 4, 3])]
+    logits = torch.zeros(4, 6)
+    sampling._adjust(logits, rows)
+    assert logits.tolist() == [
+        [0, -0.75, -1.25, 0, 3, -torch.inf],
+        [0, 0, 0, 0, 0, 0],
+        [0, 0, 0, 0, 3, -torch.inf],
+        [0, 0, 0, -0.75, 1.25, 0],
+    ]
+
+
+def test_each_rows_repetition_penalty_is_that_of_transformers():
+    cases = [(1.3, [5, 9, 5, 600]), (1.0, [5]), (0.7, list(range(40)))]
+    logits = torch.stack([logits_for(seed) for seed in range(len(cases))])
+    expected = [
+        RepetitionPenaltyLogitsProcessor(penalty)(torch.tensor([tokens]), row[None].clone())
+        for row, (penalty, tokens) in zip(logits, cases, strict=True)
+    ]
+    sampling._adjust(logits, [Row(request(ids[:1], 99, repetition_penalty=penalty), ids) for penalty, ids in cases])
+    torch.testing.assert_close(logits, torch.cat(expected))

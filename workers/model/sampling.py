@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from workers.model.transfer import upload
@@ -29,36 +29,47 @@ class Row(NamedTuple):
     tokens: list[int]  # all that came before it
 
 
+Change = tuple[int, list[int], ArrayLike]  # a row, some token ids, and a value for all of them or for each
 Draw = Callable[[Tensor, list[Sampling], NDArray[np.float32]], Tensor]
 
 
 def sample(logits: Tensor, rows: list[Row], draw: Draw) -> Tensor:
     """float32 [R, vocabulary] -> [R]. Overwrites the logits."""
-    for row_logits, row in zip(logits, rows, strict=True):
-        _adjust(row_logits, row)
+    _adjust(logits, rows)
     return draw(logits, [row.request.sampling for row in rows], _noise(rows, -(-logits.shape[1] // BLOCK) + BLOCK))
 
 
-def _adjust(logits: Tensor, row: Row) -> None:
-    request, sampling = row.request, row.request.sampling
+def _adjust(logits: Tensor, rows: list[Row]) -> None:
+    """Each kind of change is made for all rows at once: a GPU would spend longer on launches than on the step."""
+    biases: list[Change] = []
+    repeats: list[Change] = []
+    penalties: list[Change] = []
+    bans: list[Change] = []
+    for number, (request, tokens) in enumerate(rows):
+        sampling = request.sampling
+        if sampling.logit_bias:
+            biases.append((number, list(sampling.logit_bias), list(sampling.logit_bias.values())))
+        if sampling.repetition_penalty != 1:  # on the prompt too, as in transformers
+            repeats.append((number, list(set(tokens)), sampling.repetition_penalty))
+        if sampling.frequency_penalty or sampling.presence_penalty:  # on the answer only, as at OpenAI
+            said, counts = np.unique(tokens[len(request.prompt) :], return_counts=True)
+            penalties.append((number, said.tolist(), counts * sampling.frequency_penalty + sampling.presence_penalty))
+        if len(tokens) - len(request.prompt) < request.min_tokens and not request.grammar:  # or its mask does this
+            bans.append((number, request.stop_ids, -np.inf))
 
-    def ids(values: list[int]) -> Tensor:
-        return upload(values, logits.device, np.int64)
+    _apply(logits, biases, torch.add)
+    _apply(logits, repeats, lambda old, factor: torch.where(old > 0, old / factor, old * factor))
+    _apply(logits, penalties, torch.sub)
+    _apply(logits, bans, torch.add)
 
-    if sampling.logit_bias:
-        logits[ids(list(sampling.logit_bias))] += upload(list(sampling.logit_bias.values()), logits.device, np.float32)
-    if sampling.repetition_penalty != 1:  # on the prompt too, as in transformers
-        seen = ids(list(set(row.tokens)))
-        values = logits[seen]
-        logits[seen] = torch.where(
-            values > 0, values / sampling.repetition_penalty, values * sampling.repetition_penalty
-        )
-    if sampling.frequency_penalty or sampling.presence_penalty:  # on the answer only, as at OpenAI
-        said, counts = np.unique(row.tokens[len(request.prompt) :], return_counts=True)
-        penalties = counts * sampling.frequency_penalty + sampling.presence_penalty
-        logits[ids(said.tolist())] -= upload(penalties, logits.device, np.float32)
-    if len(row.tokens) - len(request.prompt) < request.min_tokens and not request.grammar:  # or its mask does this
-        logits.index_fill_(0, ids(request.stop_ids), -torch.inf)
+
+def _apply(logits: Tensor, changes: list[Change], combine: Callable[[Tensor, Tensor], Tensor]) -> None:
+    if changes:
+        rows = np.concatenate([np.full(len(ids), row) for row, ids, _ in changes])
+        columns = np.concatenate([np.asarray(ids, np.int64) for _, ids, _ in changes])
+        values = np.concatenate([np.broadcast_to(value, len(ids)) for _, ids, value in changes])
+        cells = tuple(upload([rows, columns], logits.device, np.int64))
+        logits[cells] = combine(logits[cells], upload(values, logits.device, np.float32))
 
 
 def _noise(rows: list[Row], width: int) -> NDArray[np.float32]:
