@@ -17,6 +17,7 @@ from workers.model.paged.graphs import Graphs
 from workers.model.paged.memory import largest_step
 from workers.model.probe import take_reference
 from workers.model.results import Outcome
+from workers.protocol.errors import StartupError
 
 needs_compiler = pytest.mark.skipif(not can_build(), reason="needs a C compiler")
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 17, 70)]
@@ -59,6 +60,16 @@ def test_a_kernel_that_is_wrong_is_caught_and_left_out(tiny, monkeypatch, owner,
     monkeypatch.setattr(owner, name, lambda *arguments: right(*arguments).flip(0))
     deployment = deployed(tiny)
     assert deployment.execution == "eager" and f"{words} failed the start-up check" in deployment.warnings[0]
+
+
+@pytest.mark.parametrize(("eager", "fix"), [(False, "--eager"), (True, "--runner per-sequence")])
+def test_a_gpu_that_fails_in_the_checks_ends_start_up_with_advice(tiny, monkeypatch, eager, fix):
+    def fail(*arguments):
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setattr(tuning.Tuning, "tune", fail)
+    with pytest.raises(StartupError, match=f"illegal memory access.*Try {fix}"):
+        start_service(tiny[0], eager=eager)
 
 
 @needs_compiler

@@ -16,7 +16,7 @@ from workers.model.paged.survey import Misfit, WindowOnlyInCache, survey
 from workers.model.per_sequence.runner import PerSequenceRunner
 from workers.model.per_sequence.steps import Stepper
 from workers.model.per_sequence.trial import Trial
-from workers.model.probe import PROBE_PAGES, Reference, probe, take_reference
+from workers.model.probe import PROBE_PAGES, Reference, describe, probe, take_reference
 from workers.model.results import NOT_FINITE
 from workers.model.tuning import Tuning
 from workers.model.weight_use import WeightUse
@@ -39,6 +39,9 @@ def build_engine(loaded: Loaded, settings: ModelSettings) -> Built:
         return _per_sequence(loaded, settings, context, "--runner asks for it")
     try:
         return _paged(loaded, settings, context)
+    except torch.AcceleratorError as error:  # it outlasts the kernel that caused it, so there is no falling back
+        fix = "--runner per-sequence" if settings.eager else "--eager, which leaves out Baton's kernels"
+        raise StartupError(f"The GPU failed in the start-up checks ({describe(error)}). Try {fix}.") from error
     except Misfit as misfit:
         if settings.runner == "paged":
             raise StartupError(
