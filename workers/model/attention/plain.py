@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from workers.model.attention.layout import Layout, Options
+from workers.model.transfer import upload
 
 MAX_GATHERED = 1 << 15  # KV positions copied at once, which bounds a step's temporary memory
 MAX_SCORES = 1 << 20  # query-key pairs a head at once, for the same reason
@@ -58,7 +60,7 @@ def _plan(layout: Layout, window: int | None) -> list[Group]:
 def _group(layout: Layout, members: list[tuple[int, int, int]], count: int, window: int | None) -> Group:
     """Each member is a sequence's index, its first query's row and that query's position."""
     device = layout.slots.device
-    index, row, start = torch.tensor(members, device=device).T[:, :, None]  # each [B, 1]
+    index, row, start = upload(members, device, np.int64).T[:, :, None]  # each [B, 1]
     furthest = max(position for _, _, position in members)
     behind = furthest if window is None else min(furthest, window - 1)
     steps = torch.arange(count, device=device)

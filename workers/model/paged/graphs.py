@@ -76,7 +76,7 @@ def cuda_capture(device: torch.device) -> Capture:
 
     def capture(step: Replay) -> Replay:
         # First a plain run on the capturing stream, where libraries set up their workspaces. A model that waits for
-        # the device, as most mixtures of experts do, raises here, which is cleaner than breaking off a capture.
+        # the device raises here, as it must: once capturing, transformers would instead copy an expert for each token.
         stream.wait_stream(torch.cuda.current_stream(device))
         torch.cuda.set_sync_debug_mode("error")
         try:
