@@ -57,7 +57,7 @@ def main(device: str, shape: str) -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # whose end frees the device
             bandwidth, weights = pool.submit(prepare, folder, shape, device).result()
         print(f"{device} reads {bandwidth / 1e9:.0f} GB/s, and a step reads {weights / 1e9:.2f} GB of weights")
-        with running([*BATON, "serve", folder, "--devices", device]) as server:
+        with running([*BATON, "serve", folder, "--devices", device, "--no-speculate"]) as server:  # a token a step
             (status,) = httpx.get(f"{server.url}/status", trust_env=False).json()["workers"]
             print(f"{status['execution']}: {status['execution_reason']}", *status["warnings"], sep="\n")
             warm(server.target())
