@@ -21,15 +21,13 @@ class PackedLinear(nn.Module):
         return result
 
 
-def pack(model: nn.Module, only: Container[nn.Module] | None = None) -> None:
+def pack(model: nn.Module, only: Container[nn.Module]) -> None:
     """Replace each plain float32 layer on the CPU, one at a time so that memory doesn't double."""
     if not torch.backends.mkldnn.is_available():
         return
     for parent in list(model.modules()):
         for name, child in parent.named_children():
-            if only is not None and child not in only:
-                continue
-            if type(child) is nn.Linear and _is_plain(child):
+            if child in only and type(child) is nn.Linear and _is_plain(child):
                 setattr(parent, name, PackedLinear(child))
                 child.weight = nn.Parameter(child.weight.new_empty(0))
 

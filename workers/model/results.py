@@ -73,8 +73,9 @@ class Outcome:
 
 
 def _alternatives(chunk: Chunk) -> int | None:
+    """How many of the likeliest tokens to list, or None if no logprob is wanted at all."""
     request = chunk.sequence.request
-    return request.logprobs or 0 if request.score_prompt else request.logprobs
+    return (request.logprobs or 0) if request.score_prompt else request.logprobs
 
 
 def _select(tensor: Tensor, rows: list[int]) -> Tensor:

@@ -71,16 +71,15 @@ class Tuning:
         """All that doesn't depend on where the final KV cache lies."""
         if self.eager:
             return
-        on_cpu = all(layer.device.type == "cpu" for layer in runner.layers)
         kernels = [self._attention(layer) for layer in runner.layers]
         if chosen := set(kernels) - {plain.attend}:
-            name, long = (
-                ("native attention", 0) if chosen == {native_attention.attend} else ("Triton attention", context)
-            )
-            if self._passes(name, try_attention(runner, kernels, reference, long)):
+            has_triton = chosen != {native_attention.attend}  # whose tiles and splits need a long prompt to show
+            name = "Triton attention" if has_triton else "native attention"
+            if self._passes(name, try_attention(runner, kernels, reference, context if has_triton else None)):
                 self.notes.append(name)
         if not self.native:
             return
+        on_cpu = all(layer.device.type == "cpu" for layer in runner.layers)
         if on_cpu and all(parameter.is_cpu for parameter in runner.model.parameters()):
             runner.draw = native_sampling.draw
             runner.new_cache = lambda shape, layer: Arena(0).zeros(shape, layer.dtype)
@@ -157,7 +156,7 @@ class Tuning:
         return fault is None
 
 
-def try_attention(runner: PagedRunner, kernels: list[Attend], reference: Reference, context: int) -> str | None:
+def try_attention(runner: PagedRunner, kernels: list[Attend], reference: Reference, context: int | None) -> str | None:
     """Leaves the kernels in place unless they are at fault. With a `context`, a long prompt is checked too."""
     usual = runner.attend
     if context:

@@ -19,6 +19,7 @@ from workers.devices.dtypes import auto_dtypes
 from workers.devices.inventory import Device
 from workers.devices.placement import Placement, place
 from workers.devices.shape import Part, Shape
+from workers.engine.scheduler import MAX_SCORED
 from workers.model.capacity import step_limits
 from workers.model.loading import quantize
 from workers.model.loading.tasks import auto_class, detect_task
@@ -96,8 +97,8 @@ class Skeleton:
         token_bytes = sum(part.token_bytes for part in parts)
         if self.task != "generate":
             return Shape(parts, working)
-        # Top-p holds about 32 bytes for each logit of a batch, and scoring a prompt 12 for each of 256 rows.
-        sampling = text.vocab_size * max(32 * rows, 12 * 256)
+        # Top-p holds about 32 bytes for each logit of a batch, and scoring a prompt 12 for each of its rows.
+        sampling = text.vocab_size * max(32 * rows, 12 * MAX_SCORED)
         if kind == "cpu" and itemsize == 4:
             sampling += sum(size for _, size in parts[-1].tied)  # packing gives a tied head a copy of its own
         context = getattr(text, "max_position_embeddings", None) or USEFUL_CONTEXT

@@ -10,7 +10,7 @@ from workers.protocol.errors import StartupError
 from workers.protocol.messages import GenerateRequest, Sampling
 
 MARGIN = 1.1  # the allocator can't always reuse what a step of another shape has left
-GRAPH_SHARE = 0.3
+GRAPH_SHARE = 0.3  # of the largest step's memory: an estimate of what the graphs' pool holds
 
 
 def measured_room(
