@@ -4,6 +4,7 @@ import fnmatch
 import hashlib
 import json
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +17,9 @@ log = logging.getLogger("baton")
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tokenizer", "*.tiktoken", "*.jinja", "*.py"]
 CONFIG_FILES = ["config*.json", "*/config.json", "adapter_config.json", "modules.json", "sentence_*.json", "*.py"]
+WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin", "adapter_model.safetensors", "adapter_model.bin"]
 OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "coreml/*", "metal/*", "runs/*", "consolidated*"]
+NOT_FOUND = (401, 403, 404)  # to a stranger, the hub answers alike for a private model and for none
 
 
 @dataclass(frozen=True)
@@ -59,14 +62,20 @@ def fetch_all(settings: ModelSettings, weights: bool = True) -> Files:
     small = SMALL_FILES if weights else CONFIG_FILES
     adapter = fetch(settings.adapter, None, weights, small) if settings.adapter else None
     if adapter and not (adapter.folder / "adapter_config.json").is_file():
-        raise StartupError(f"--adapter {settings.adapter} is not a PEFT adapter: it has no adapter_config.json.")
+        raise StartupError(
+            f"--adapter {settings.adapter} is not a PEFT adapter: it has no adapter_config.json. "
+            "Name the folder that holds that file, or serve a whole model as MODEL."
+        )
     model = fetch(settings.model, settings.revision, weights, small)
     if _is_adapter(model.folder):
         if adapter:
             raise StartupError(f"{settings.model} is itself an adapter. Leave out --adapter, or serve its base.")
         adapter, model = model, fetch(*_base(settings.model, model.folder), weights, small)
     if not (model.folder / "config.json").is_file():
-        raise StartupError(f"{settings.model} has no config.json, so it is not a model that transformers can load.")
+        raise StartupError(
+            f"{settings.model} has no config.json, so it is not a model that transformers can load. "
+            "Name the folder that holds that file or, in place of a GGUF or ONNX copy, the original model."
+        )
     tokenizer = adapter if adapter and (adapter.folder / "tokenizer.json").is_file() else None
     if settings.tokenizer:
         tokenizer = fetch(settings.tokenizer, None, False, small)
@@ -92,7 +101,7 @@ def _base(name: str, folder: Path) -> tuple[str, str | None]:
     try:
         config = json.loads((folder / "adapter_config.json").read_bytes())
     except ValueError as error:
-        raise StartupError(f"The adapter_config.json of {name} is not JSON: {error}") from None
+        raise StartupError(f"The adapter_config.json of {name} is not JSON ({error}). Save it again.") from None
     if not config.get("base_model_name_or_path"):
         raise StartupError(f"{name} is an adapter that names no base model. Serve the base, with --adapter {name}.")
     return config["base_model_name_or_path"], config.get("revision")
@@ -108,19 +117,20 @@ def fetch(name: str, revision: str | None = None, weights: bool = True, small: l
     try:
         folder = _download(name, revision, weights, small)
     except errors.HFValidationError:
-        raise StartupError(f"{name!r} is neither a folder nor a model name like owner/model.") from None
+        raise StartupError(f"{name!r} is not a folder. Check the path, or give a name like owner/model.") from None
     except errors.GatedRepoError:
         raise StartupError(f"{name} is gated. Accept its terms on huggingface.co, then set HF_TOKEN.") from None
     except errors.RevisionNotFoundError:
         raise StartupError(f"{name} has no revision {revision!r}. Give --revision a branch, tag or commit.") from None
-    except errors.HfHubHTTPError as error:
-        raise StartupError(
-            f"The model {name} was not found: it is no folder, and huggingface.co answered "
-            f"{error.response.status_code}. Check the spelling; a private model needs HF_TOKEN."
-        ) from None
     except Exception as error:
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in NOT_FOUND:
+            raise StartupError(
+                f"The model {name} was not found: it is no folder, and huggingface.co answered "
+                f"{error.response.status_code}. Check the spelling; a private model needs HF_TOKEN."
+            ) from None
         raise StartupError(
-            f"Could not download {name} ({_first_line(error)}). Check the network and the disk, or give a folder."
+            f"Could not download {name} ({_first_line(error)}). "
+            "Check the network and the disk and try again, or give a folder."
         ) from None
     return Source(folder, folder.name)
 
@@ -147,11 +157,13 @@ def _weight_patterns(files: list[str]) -> list[str]:
 
 
 def _cached(name: str, revision: str | None, weights: bool) -> Path | None:
-    try:
-        folder = Path(snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=["config.json"]))
-    except errors.LocalEntryNotFoundError:
-        return None
-    return folder if not weights or any(folder.glob("*.safetensors")) or any(folder.glob("*.bin")) else None
+    """A download that was cut short doesn't count: huggingface_hub checks the patterns against its saved listing."""
+    for pattern in WEIGHT_FILES if weights else ["config.json"]:
+        with suppress(errors.LocalEntryNotFoundError):
+            folder = Path(snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=[pattern]))
+            if not weights or any(folder.glob(pattern)):
+                return folder
+    return None
 
 
 def _first_line(error: Exception) -> str:

@@ -38,7 +38,10 @@ def run_alone(settings: ModelSettings, host: str, port: int, secret: str | None,
     launch, *others = _plan_apart(settings)
     if others:
         labels = ", ".join(each.label for each in (launch, *others))
-        raise StartupError(f"`baton worker` runs one worker, but --devices names several: {labels}. Choose one.")
+        raise StartupError(
+            f"`baton worker` runs one worker, but --devices {settings.devices} makes several: {labels}. "
+            f"Choose one, like --devices {launch.label}, or use `baton serve`."
+        )
     os.environ.update(launch.environment)
     service = start(launch, listener, app)
     for line in service.handshake.deployment.describe(
@@ -71,10 +74,11 @@ def drop_dead_peers(listener: socket.socket, seconds: int = ABANDON_SECONDS) -> 
 
 def _unreadable_weight(error: Exception, settings: ModelSettings) -> str | None:
     """A quantised or offloaded layer can be called, but its weight can't be used in any other way."""
+    cause = f"{settings.model} computes with a layer's weight directly"
     if settings.quantize and "unimplemented operator" in str(error):
-        return f"{settings.model} computes with a layer's weight directly, so it can't run with --quantize."
+        return f"{cause}, so it can't be quantised. Leave out --quantize."
     if settings.device_map and "device meta" in str(error):
-        return f"{settings.model} computes with a layer's weight directly, so --device-map can't put that on disk."
+        return f"{cause}, so that layer can't be on disk. Give --device-map only cpu and GPUs."
     return None
 
 
@@ -87,7 +91,8 @@ def _plan_apart(settings: ModelSettings) -> list[Launch]:
         child.stdin.flush()  # it stays open: the child ends when it closes
         report = orjson.loads(child.stdout.readline() or b"{}")
     if "launches" not in report:
-        raise StartupError(report.get("error", f"Planning ended with exit code {child.returncode}."))
+        crashed = f"Planning ended with exit code {child.returncode}. See the lines above, or run `baton doctor`."
+        raise StartupError(report.get("error", crashed))
     return [Launch.model_validate(each) for each in report["launches"]]
 
 

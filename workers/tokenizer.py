@@ -14,7 +14,6 @@ from workers.protocol.settings import Launch, ModelSettings
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
-
 # For a model that has no template. Such a model has no token that ends a turn, so the next "User:" ends it.
 PLAIN_TURN_END = "\nUser:"
 PLAIN_TEMPLATE = (
@@ -55,11 +54,15 @@ def _read_template(setting: str, tokenizer: Any) -> str:
         is_text = "{{" in setting or "{%" in setting
         template = setting if is_text else Path(setting).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
-        raise StartupError(f"--chat-template is neither Jinja nor a UTF-8 file that can be read: {error}") from None
+        raise StartupError(
+            f"--chat-template is neither Jinja nor a UTF-8 file that can be read ({error}). Check the path."
+        ) from None
     try:
         tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], chat_template=template, tokenize=False)
     except Exception as error:
-        raise StartupError(f"--chat-template fails on a chat of one message: {error}") from None
+        raise StartupError(
+            f"--chat-template fails on a chat of one message ({error}). Correct it, or leave it out."
+        ) from None
     return template
 
 

@@ -1,16 +1,20 @@
 """What is downloaded, from a hub that is a folder."""
 
 import fnmatch
+import json
 import shutil
 from types import SimpleNamespace
 
+import httpx
 import pytest
+from huggingface_hub import constants, errors
 from huggingface_hub.utils import filter_repo_objects
 
 from tests.support.engines import request, run, start_service
 from tests.support.models import greedy, random_prompt, save_tiny
 from workers import hub
 from workers.plan import plan
+from workers.protocol.errors import StartupError
 from workers.protocol.settings import ModelSettings
 
 COMMITS = {None: "a" * 40, "old": "b" * 40}
@@ -66,3 +70,43 @@ def test_all_that_a_model_needs_is_downloaded_and_no_more(monkeypatch, tmp_path,
     monkeypatch.setattr(hub, "HfApi", lambda: SimpleNamespace(list_repo_files=lambda *_, **__: needed + others))
     monkeypatch.setattr(hub, "snapshot_download", download)
     assert hub.fetch("owner/model").folder == tmp_path
+
+
+@pytest.fixture
+def failing_hub(monkeypatch, tmp_path):
+    """Makes the hub answer with a status. The cache is the real library's, in an empty folder."""
+
+    def fail_with(status):
+        def refuse(name, revision):
+            response = httpx.Response(status, request=httpx.Request("GET", "http://127.0.0.1"))
+            raise errors.HfHubHTTPError(f"status {status}", response=response)
+
+        monkeypatch.setattr(hub, "HfApi", lambda: SimpleNamespace(list_repo_files=refuse))
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    return fail_with
+
+
+@pytest.mark.parametrize(("status", "said"), [(401, "spelling"), (404, "spelling"), (429, "again"), (503, "again")])
+def test_a_hub_that_is_down_is_not_taken_for_a_wrong_name(failing_hub, status, said):
+    failing_hub(status)
+    with pytest.raises(StartupError, match=f"{status}.*{said}"):
+        hub.fetch("owner/model")
+
+
+@pytest.mark.parametrize("shard", ["model-{}-of-2.safetensors", "pytorch_model-{}-of-2.bin"])
+def test_the_cache_stands_in_for_the_hub_only_with_every_shard(failing_hub, tmp_path, shard):
+    failing_hub(503)
+    *arrived, last = names = ["config.json", shard.format(1), shard.format(2)]
+    cache, commit = tmp_path / "models--owner--model", COMMITS[None]
+    snapshot = cache / "snapshots" / commit
+    for folder in (snapshot, cache / "trees"):
+        folder.mkdir(parents=True)
+    listing = {"format_version": 1, "files": {name: {"size": 0, "blob_id": commit} for name in names}}
+    (cache / "trees" / f"{commit}.json").write_text(json.dumps(listing))
+    for name in arrived:
+        (snapshot / name).touch()
+    with pytest.raises(StartupError, match="Could not download"):
+        hub.fetch("owner/model", commit)
+    (snapshot / last).touch()
+    assert hub.fetch("owner/model", commit).folder == snapshot

@@ -24,7 +24,7 @@ def warm_up(engine: Engine, vocab_size: int, max_context: int) -> float | None:
 
     def note(events: list[tuple[Sequence, Event]]) -> None:
         if error := events[0][1].get("error"):
-            raise StartupError(f"The warm-up failed. {error}")
+            raise StartupError(f"The warm-up, a request of {len(prompt)} tokens, failed. {error}")
         times.append(time.perf_counter())
 
     trial.publish = note
