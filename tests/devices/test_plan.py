@@ -120,6 +120,7 @@ def test_auto_skips_a_gpu_that_has_no_kernels_and_says_so(monkeypatch, model):
 def test_cards_are_found_on_the_pci_bus(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", "")
     slots = {"00:01.0": ("0x8086", "0x060000"), "01:00.0": ("0x10de", "0x030200"), "02:00.0": ("0x1002", "0x120000")}
+    slots["00:0b.0"] = ("0x8086", "0x120000")  # a laptop's NPU
     for slot, (vendor, kind) in slots.items():
         write(tmp_path / f"sys/bus/pci/devices/0000:{slot}", {"vendor": f"{vendor}\n", "class": f"{kind}\n"})
     write(tmp_path, {"dev/kfd": ""})
@@ -137,6 +138,7 @@ CGROUP_V2 = {
     "sys/fs/cgroup/pod/memory.stat": "anon 300\ninactive_file 400\n",
     "sys/fs/cgroup/pod/cpu.max": "250000 100000\n",
 }
+CGROUP_THROTTLED = CGROUP_V2 | {"sys/fs/cgroup/pod/memory.max": "max\n", "sys/fs/cgroup/pod/memory.high": "1000\n"}
 CGROUP_V1 = {
     "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n",
     "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",
@@ -147,7 +149,7 @@ CGROUP_V1 = {
 }
 
 
-@pytest.mark.parametrize("files", [CGROUP_V2, CGROUP_V1])
+@pytest.mark.parametrize("files", [CGROUP_V2, CGROUP_THROTTLED, CGROUP_V1])
 def test_a_containers_limits_are_read(monkeypatch, tmp_path, files):
     monkeypatch.undo()
     assert host.cpu_quota(tmp_path) is None
@@ -195,6 +197,8 @@ def test_settings_as_people_write_them(field, written, meant):
     [
         ("max_memory", "120%", "not a size or a share"),
         ("max_memory", "8", "not a size or a share"),
+        ("max_memory", "8B", "not a size or a share"),
+        ("kv_memory", "0.5KB", "not a size"),
         ("device_map", "lm_head=ssd", "'ssd' is not a device; use disk, cpu"),
         ("device_map", "{lm_head: cpu}", "not JSON"),
         ("devices", "cuda:0+cpu", "use --device-map"),

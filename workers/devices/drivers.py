@@ -37,10 +37,12 @@ def find_cards(root: Path = host.ROOT) -> list[Card]:
     for slot in sorted((root / "sys/bus/pci/devices").glob("*")):
         with suppress(OSError):
             backend = VENDORS.get((slot / "vendor").read_text().strip())
-            if backend and (slot / "class").read_text().startswith(("0x03", "0x12")):  # displays and accelerators
+            # Displays, and accelerators such as AMD's Instinct. Intel's accelerators are NPUs, which torch never uses.
+            classes = ("0x03",) if backend == "xpu" else ("0x03", "0x12")
+            if backend and (slot / "class").read_text().startswith(classes):
                 reachable = backend in DEVICE_FILES and (root / DEVICE_FILES[backend]).exists()
                 driver = f"Linux {platform.release()}" if reachable else None
-                cards[backend] = Card(backend, driver, slot.name.endswith(INTEGRATED_INTEL))
+                cards[backend] = Card(backend, driver, backend == "xpu" and slot.name.endswith(INTEGRATED_INTEL))
     if version := _nvidia_driver():  # this also works on Windows and WSL, which list no PCI devices
         cards["cuda"] = Card("cuda", version)
     if sys.platform == "darwin" and platform.machine() == "arm64":

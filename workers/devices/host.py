@@ -11,6 +11,7 @@ ROOT = Path("/")
 # The limit, the usage, and the part of the usage that is only cached files: cgroup v2, then v1.
 MEMORY_FILES = [
     ("memory.max", "memory.current", ("inactive_file", "active_file")),
+    ("memory.high", "memory.current", ("inactive_file", "active_file")),  # past this, the kernel throttles us
     ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
 ]
 

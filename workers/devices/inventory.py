@@ -65,7 +65,7 @@ def describe(name: str) -> Device:
         properties = torch.get_device_module(device).get_device_properties(device)
         native = _has_bfloat16(properties) if device.type == "cuda" else torch.xpu.is_bf16_supported(False)
         return Device(name, *torch.accelerator.get_memory_info(device), native, properties.name)
-    except RuntimeError as error:
+    except Exception as error:  # not all of torch's errors at CUDA's start are RuntimeErrors
         return Device(name, 0, 0, problem=str(error).strip().partition("\n")[0])
 
 

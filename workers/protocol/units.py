@@ -7,13 +7,13 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|b)", re.IGNORECASE)
 
 def parse_size(value: object) -> int:
     """`8GB` is 8 * 1000**3 bytes and `8 GiB` is 8 * 1024**3. Only an integer may go without a unit."""
-    if isinstance(value, int) and not isinstance(value, bool) and value >= 1024:
-        return value
-    match = _SIZE.fullmatch(value.strip()) if isinstance(value, str) else None
-    if match is None or float(match[1]) == 0:
+    size = value if isinstance(value, int) else 0
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
+        power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+        size = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    if size < 1024:  # so little is a slip, such as 8 or 8B for 8GB
         raise ValueError(f"{value!r} is not a size; write one like 8GB, 8 GiB or 512MiB")
-    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    return size
 
 
 def parse_limit(value: object) -> int | float:
