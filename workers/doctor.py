@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import platform
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -63,6 +64,8 @@ def _worker(launch: Launch, say: Say) -> bool:
 
     settings = launch.settings
     skeleton, dtype, placement = prepare(launch)
+    if skeleton.task == "generate" and not _is_paged(skeleton):
+        placement = _padded(placement)
     shape = skeleton.shape(dtype, launch.label.partition("+")[0].partition(":")[0])
     refusal = shortage(settings.model, placement, launch.labels) if placement.tokens < 0 else None
     warnings = [*launch.warnings, *placement.warnings, *offload_warning(placement)]
@@ -89,6 +92,24 @@ def _worker(launch: Launch, say: Say) -> bool:
     return fits
 
 
+def _is_paged(skeleton: "Skeleton") -> bool:
+    """As far as the config tells. Start-up's probe may still find that it can't be."""
+    from workers.model import capacity, traits
+
+    config, settings = skeleton.config, skeleton.settings
+    if settings.runner == "per-sequence" or (settings.runner == "auto" and skeleton.model.is_remote_code()):
+        return False
+    return not traits.paged_obstacle(config, capacity.context_limit(config, settings))
+
+
+def _padded(placement: Placement) -> Placement:
+    """The per-sequence runner sets room aside to pad each cache to the longest in its batch."""
+    from workers.model.per_sequence.runner import MAX_PADDED
+
+    uses = {name: replace(use, token_bytes=MAX_PADDED * use.token_bytes) for name, use in placement.uses.items()}
+    return replace(placement, uses=uses)
+
+
 def _check_context(skeleton: "Skeleton", placement: Placement) -> tuple[str, ...]:
     """Start-up's own checks, on the planned sizes. It raises what that would, and returns its warnings."""
     from workers.model import capacity, traits
@@ -102,8 +123,7 @@ def _check_context(skeleton: "Skeleton", placement: Placement) -> tuple[str, ...
     uses = {torch.device(name): use for name, use in placement.uses.items() if use.token_bytes}
     if not uses:
         return ()
-    paged = settings.runner != "per-sequence" and not traits.paged_obstacle(config, context)
     room = {device: use.room for device, use in uses.items()}
     token_bytes = {device: use.token_bytes for device, use in uses.items()}
-    window = traits.shared_window(config) if paged else None
+    window = traits.shared_window(config) if _is_paged(skeleton) else None
     return capacity.size_cache(settings, context, room, token_bytes, window).warnings

@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 from gateway.cli import main as cli
 from tests.support.devices import describe_machine, load_model, save_config
+from tests.support.engines import start_service
 from tests.support.models import greedy, random_prompt, save_tiny
 from tests.support.servers import Server
 from workers import main as worker
@@ -70,6 +71,14 @@ def test_doctor_judges_a_context_as_start_up_does(doctor, monkeypatch, tmp_path,
     AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     result = doctor(tmp_path, *flags)
     assert (result.exit_code, said in result.output) == (code, True), result.output
+
+
+@pytest.mark.parametrize("runner", ["paged", "per-sequence"])
+def test_doctor_counts_the_cache_of_the_runner_that_will_start(doctor, tmp_path, runner):
+    save_tiny(tmp_path)
+    started = start_service(tmp_path, runner=runner, kv_memory="64KiB", eager=True).handshake
+    result = doctor(tmp_path, "--devices", "cpu", "--dtype", "float32", "--runner", runner, "--kv-memory", "64KiB")
+    assert f"limited to {started.max_context} tokens" in result.output
 
 
 def test_a_lone_worker_hides_the_gpus_before_it_loads(monkeypatch, tmp_path):
