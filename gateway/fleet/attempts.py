@@ -13,6 +13,7 @@ from gateway.errors import ApiError
 from gateway.fleet.client import Drained, Unreached, WorkerClient, WorkerLost
 from gateway.fleet.fleet import Fleet
 from gateway.fleet.worker import Worker
+from workers.protocol.messages import InferRequest
 
 T = TypeVar("T")
 
@@ -25,10 +26,11 @@ def least_loaded(workers: list[Worker]) -> Worker:
 
 
 class Attempts:
-    def __init__(self, fleet: Fleet, fingerprint: str, name: str | None) -> None:
+    def __init__(self, fleet: Fleet, fingerprint: str, name: str | None, tokens: int = 0) -> None:
+        """`tokens` is the context that the job needs."""
         self.alone = False  # the attempt under way is a suspect's
         self._fleet = fleet
-        self._model = fingerprint, name
+        self._needs = fingerprint, name, tokens
         self._lost = self._unreached = 0
         self._progress = False
 
@@ -39,13 +41,13 @@ class Attempts:
         on_loss: Callable[[Worker, WorkerLost], None] = lambda worker, error: None,
     ) -> T:
         while True:
-            ready = await self._fleet.available(*self._model)
+            ready = await self._fleet.available(*self._needs)
             if self._lost >= SUSPECT_AFTER:
                 await self._fleet.quarantine.acquire()
                 self.alone = True
             try:
                 # A suspect must not wait for a worker while the others wait for it.
-                if ready := [each for each in ready if each.state == "ready" and each.fingerprint == self._model[0]]:
+                if ready := [each for each in ready if each.can_run(*self._needs)]:
                     worker, self._progress = choose(ready), False
                     async with worker.lease() as client:
                         return await job(worker, client)
@@ -78,4 +80,5 @@ class Attempts:
 
 async def call(fleet: Fleet, fingerprint: str, name: str | None, path: str, body: BaseModel) -> Any:
     """A request with a plain reply."""
-    return await Attempts(fleet, fingerprint, name).run(lambda worker, client: client.call(path, body))
+    tokens = max(len(each.ids) for each in body.inputs) if isinstance(body, InferRequest) else 0
+    return await Attempts(fleet, fingerprint, name, tokens).run(lambda worker, client: client.call(path, body))

@@ -120,11 +120,11 @@ class Fleet:
         """While the block runs, the last worker of this model is not let go."""
         return self._holds.hold(model.handshake.fingerprint, model.name, model.max_context)
 
-    async def available(self, fingerprint: str, name: str | None = None) -> list[Worker]:
-        """The workers that can go on with a request, waiting for one if need be."""
+    async def available(self, fingerprint: str, name: str | None = None, tokens: int = 0) -> list[Worker]:
+        """The workers that can go on with a request of so many tokens, waiting for one if need be."""
         began = time.monotonic()
         while not self._closed:
-            if ready := self._usable(fingerprint, name):
+            if ready := self._usable(fingerprint, name, tokens):
                 if any(worker.leaving for worker in ready):  # perhaps for one with a shorter context
                     context = self._holds.context(fingerprint, name)
                     ready = [worker for worker in ready if worker.max_context >= context] or ready
@@ -136,7 +136,7 @@ class Fleet:
         """Whether another worker, which is staying, can take all that this one could."""
         fingerprint, name = worker.fingerprint or "", worker.names[0]
         context = self._holds.context(fingerprint, name)
-        return any(each.serving and each.max_context >= context for each in self._usable(fingerprint, name))
+        return any(each.serving for each in self._usable(fingerprint, name, context))
 
     def needs(self, worker: Worker) -> bool:
         """Whether some request would suffer if this worker stopped now."""
@@ -164,13 +164,8 @@ class Fleet:
             worker.mark_down("the gateway is stopping")
         self.notify()
 
-    def _usable(self, fingerprint: str, name: str | None) -> list[Worker]:
-        return [
-            worker
-            for worker in self.workers
-            if worker.state == "ready" and (worker.listed or worker.retired)
-            if worker.fingerprint == fingerprint and name in (None, worker.names[0])
-        ]
+    def _usable(self, fingerprint: str, name: str | None, tokens: int = 0) -> list[Worker]:
+        return [worker for worker in self.workers if worker.can_run(fingerprint, name, tokens)]
 
     async def _wait(self, name: str | None, began: float) -> float:
         """Wait for a change. Returns when the wait counts as begun, which the end of an outage puts forward."""

@@ -61,6 +61,12 @@ class Worker:
     def load(self) -> int:
         return len(self._leases)
 
+    def can_run(self, fingerprint: str, name: str | None, tokens: int) -> bool:
+        """A fingerprint doesn't cover the context, so a twin may be too short for a request that began elsewhere."""
+        in_use = self.state == "ready" and (self.listed or self.retired)
+        same_model = self.fingerprint == fingerprint and name in (None, self.names[0])
+        return in_use and same_model and tokens <= self.max_context
+
     @asynccontextmanager
     async def lease(self) -> AsyncIterator[WorkerClient]:
         """Count the block as load, and break it off with WorkerLost if the worker is declared down."""

@@ -24,13 +24,13 @@ from gateway.tasks import cancel, until
 from gateway.text.answer import Answer
 from gateway.text.decoding import Decoder, Vocabulary
 from workers.protocol.deployment import Deployment
-from workers.protocol.messages import EncodeRequest, GenerateRequest, Handshake
+from workers.protocol.messages import EncodeRequest, GenerateRequest, Handshake, InferRequest
 
 
-def add(fleet, name, fingerprint="old", client=None):
+def add(fleet, name, fingerprint="old", client=None, context=9):
     worker = Worker(name, ["model"])
     deployment = Deployment(device_map={}, dtype="float32", weight_bytes=0, kv_tokens=4096)
-    fields = {"vocab_size": 9, "max_context": 9, "stop_ids": [], "sampling": {}, "deployment": deployment}
+    fields = {"vocab_size": 9, "max_context": context, "stop_ids": [], "sampling": {}, "deployment": deployment}
     worker.handshake, worker.state, worker.client = (
         Handshake(fingerprint=fingerprint, **fields),
         "ready",
@@ -179,6 +179,27 @@ def test_an_answer_that_ends_just_as_its_worker_is_declared_down_is_not_run_agai
     answer = Answer(0, GenerateRequest(prompt=[0], max_tokens=1), Decoder(vocabulary), [])
     assert [(each.text, each.finish) for each in asyncio.run(main())] == [("b", "length")]
     assert not services.handovers
+
+
+def test_a_twin_with_too_short_a_context_is_passed_over_even_when_it_is_the_only_one_up():
+    async def main():
+        fleet = Fleet(60)
+
+        def twin(name, context):
+            return add(fleet, name, client=SimpleNamespace(call=lambda *_: asyncio.sleep(0, name)), context=context)
+
+        def infer(*lengths):
+            return call(fleet, "old", "model", "/infer", InferRequest(inputs=[{"ids": [1] * n} for n in lengths]))
+
+        _, long = twin("short", 4), twin("long", 9)
+        assert [await infer(4), await infer(1, 5), await infer(9)] == ["short", "long", "long"]
+        long.mark_down("gone")
+        waiting = asyncio.create_task(infer(5))
+        assert await infer(4) == "short"
+        twin("next", 5)
+        assert await waiting == "next"
+
+    asyncio.run(main())
 
 
 def test_a_request_that_waits_for_a_worker_takes_the_weights_that_come_back():
