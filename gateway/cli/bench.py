@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import json
+import os
 import secrets
 import sys
 from typing import Any
@@ -11,7 +12,10 @@ import click
 
 from gateway.bench import load
 from gateway.bench.workloads import WORKLOADS
-from gateway.cli.options import parse_json
+from gateway.cli.clients import key_option
+from gateway.cli.options import parse_json, spellings
+from gateway.cli.remote import DEFAULT_URL, parse_url, root_url
+from workers.protocol.transport import clean_secret
 
 COUNT = click.IntRange(min=1)
 ROWS = {
@@ -22,18 +26,18 @@ ROWS = {
 
 
 @click.command()
-@click.argument("url", default="http://127.0.0.1:8000/v1")
-@click.option("--workload", type=click.Choice(list(WORKLOADS)), default="batch", show_default=True)
-@click.option("--model", help="Default: the first that the server lists.")
-@click.option("--api-key", envvar="BATON_API_KEY", help="The server's key.")
-@click.option("--clients", type=COUNT, help="How many requests run at once. Default: the workload's.")
-@click.option("--requests", type=COUNT, help="Default: the workload's.")
-@click.option("--max-tokens", type=COUNT, help="Default: the workload's.")
-@click.option("--seed", type=int, help="For the prompts. Default: new ones, so that caches start cold.")
-@click.option("--fields", metavar="JSON", callback=parse_json, help='To send in place of {"ignore_eos": true}.')
+@click.argument("url", required=False)
+@click.option("--workload", type=click.Choice(list(WORKLOADS)), default="batch", help="Default: batch.")
+@click.option("--model", metavar="NAME", help="The model to ask. Default: the first that the server lists.")
+@key_option
+@click.option("--clients", metavar="N", type=COUNT, help="How many requests run at once. Default: the workload's.")
+@click.option("--requests", metavar="N", type=COUNT, help="How many are sent in all. Default: the workload's.")
+@click.option("--max-tokens", metavar="N", type=COUNT, help="The length of each answer. Default: the workload's.")
+@click.option("--seed", metavar="N", type=int, help="For the prompts. Default: new ones, so that caches start cold.")
+@click.option("--fields", metavar="JSON", callback=parse_json, help='Added to requests. Default: {"ignore_eos": true}.')
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 def bench(
-    url: str,
+    url: str | None,
     workload: str,
     model: str | None,
     api_key: str | None,
@@ -42,7 +46,7 @@ def bench(
     as_json: bool,
     **sizes: int | None,
 ) -> None:
-    """Measure any OpenAI-compatible server. URL is its base URL, by default a local Baton's.
+    """Measure any OpenAI-compatible server. URL is its base URL, by default that of BATON_URL or a local Baton.
 
     \b
     single  1 client, short prompts, 128 tokens out
@@ -53,8 +57,7 @@ def bench(
     if not isinstance(fields, dict | None):
         raise click.BadParameter("it must be a JSON object.", param_hint="--fields")
     shape = dataclasses.replace(WORKLOADS[workload], **{name: size for name, size in sizes.items() if size})
-    url = (url if "://" in url else f"http://{url}").rstrip("/")
-    target = load.Target(url if url.count("/") > 2 else f"{url}/v1", model, api_key)
+    target = load.Target(_base_url(url), model, clean_secret(api_key, spellings("api_key")))
     try:
         model = model or asyncio.run(load.first_model(target))
         target = dataclasses.replace(target, model=model, fields=target.fields if fields is None else fields)
@@ -65,6 +68,14 @@ def bench(
         raise click.ClickException(str(error)) from None
     result = {"workload": workload, "model": model, "clients": shape.clients, **result}
     click.echo(json.dumps(result) if as_json else _table(result))
+
+
+def _base_url(text: str | None) -> str:
+    """A path is kept as it is, since not every server's ends in /v1."""
+    if text is None:
+        return f"{root_url(os.environ.get('BATON_URL') or DEFAULT_URL)}/v1"
+    url = parse_url(text)
+    return str(url).rstrip("/") + ("" if url.path.strip("/") else "/v1")
 
 
 def _table(result: dict[str, Any]) -> str:

@@ -8,11 +8,12 @@ from typing import Any
 import click
 
 from gateway import server
-from gateway.cli import compose, terminal
 from gateway.cli.bench import bench
+from gateway.cli.clients import chat, reload, status
+from gateway.cli.compose import compose
+from gateway.cli.compose.secrets import setup, with_secrets
 from gateway.cli.config import load_config
-from gateway.cli.options import settings_options
-from gateway.cli.reload import reload
+from gateway.cli.options import config_option, model_argument, model_options, settings_options
 from gateway.config import ServerSettings
 from gateway.fleet.discovery import Discovery, parse_source
 from gateway.fleet.supervisor import Supervisor
@@ -23,12 +24,6 @@ from workers.protocol.settings import ModelSettings
 from workers.protocol.transport import clean_secret
 
 WORKER_HELP = "One for each worker, or dns+http://NAME:PORT for one at each address of a name."
-
-model_argument = click.argument("model", required=False, envvar="BATON_MODEL")
-model_options = settings_options(ModelSettings, skip=["model"])
-config_option = click.option(
-    "--config", type=click.Path(path_type=Path), envvar="BATON_CONFIG", help="A TOML file of settings and models."
-)
 
 
 class Commands(click.Group):
@@ -47,7 +42,8 @@ class Commands(click.Group):
 def main() -> None:
     """Baton, an OpenAI-compatible inference server. Start with `baton serve`.
 
-    Every flag is also a variable (--max-context is BATON_MAX_CONTEXT) and a key in the config file.
+    Each of a server's settings is a flag, a variable and a key in the config file: --max-context, BATON_MAX_CONTEXT
+    and max_context. BATON_LOG_LEVEL=debug shows more of what went wrong.
     """
 
 
@@ -97,11 +93,17 @@ def gateway(urls: tuple[str, ...], config: Path | None, **flags: Any) -> None:
 @main.command()
 @model_argument
 @config_option
-@click.option("--host", default="127.0.0.1", envvar="BATON_HOST", help="The address to listen on. Default: 127.0.0.1.")
-@click.option("--port", default=8001, envvar="BATON_PORT", type=click.IntRange(0, 65535), help="Default: 8001.")
-@settings_options(ServerSettings, skip=ServerSettings.model_fields.keys() - {"shutdown_timeout", "log_format"})
+@click.option(
+    "--port",
+    metavar="PORT",
+    default=8001,
+    envvar="BATON_PORT",
+    type=click.IntRange(0, 65535),
+    help="The port to listen on; 0 takes any free one. Default: 8001.",
+)
+@settings_options(ServerSettings, skip=ServerSettings.model_fields.keys() - {"host", "shutdown_timeout", "log_format"})
 @model_options
-def worker(config: Path | None, host: str, port: int, **flags: Any) -> None:
+def worker(config: Path | None, host: str | None, port: int, **flags: Any) -> None:
     """Run only one worker, for a gateway started with `baton gateway`.
 
     Beyond loopback it needs a secret in BATON_WORKER_SECRET. A config file's host and port are the gateway's.
@@ -113,7 +115,7 @@ def worker(config: Path | None, host: str, port: int, **flags: Any) -> None:
         raise StartupError(f"{config} has several models, and a worker runs one. Name it: baton worker MODEL.")
     from workers.main import run_alone
 
-    run_alone(settings, host, port, _worker_secret(), loaded.server.shutdown_timeout)
+    run_alone(settings, host or "127.0.0.1", port, _worker_secret(), loaded.server.shutdown_timeout)
 
 
 @main.command()
@@ -133,7 +135,7 @@ def doctor(config: Path | None, **flags: Any) -> None:
         sys.exit(1)
 
 
-for command in (bench, reload, *compose.COMMANDS, *terminal.COMMANDS):
+for command in (bench, chat, status, reload, compose, setup, with_secrets):
     main.add_command(command)
 
 

@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
 import click
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
+
+from workers.protocol.settings import ModelSettings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -15,6 +18,15 @@ METAVARS = {"TIMEOUT": "SECONDS", "BODY": "SIZE", "MEMORY": "SIZE", "CONTEXT": "
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return f"BATON_{name.upper()}"
+
+
+def spellings(name: str) -> str:
+    """For errors, since the value may have come from either."""
+    return f"{flag(name)} ({variable(name)})"
 
 
 def settings_options(kind: type[BaseModel], skip: Iterable[str] = ()) -> Callable[[F], F]:
@@ -32,8 +44,8 @@ def settings_options(kind: type[BaseModel], skip: Iterable[str] = ()) -> Callabl
 def _option(name: str, field: FieldInfo) -> Callable[[F], F]:
     about = field.description or ""
     if isinstance(field.default, str | int | float) and field.annotation is not bool and "Default:" not in about:
-        about += f" Default: {field.default}."
-    common: dict[str, Any] = {"envvar": f"BATON_{name.upper()}", "help": about, "default": None}
+        about += f" Default: {str(field.default).removesuffix('.0')}."
+    common: dict[str, Any] = {"envvar": variable(name), "help": about, "default": None}
     if field.annotation is bool:
         return click.option(f"{flag(name)}/--no-{flag(name)[2:]}", **common)
     kinds = (field.annotation, *get_args(field.annotation))
@@ -54,3 +66,10 @@ def parse_json(context: click.Context, parameter: click.Parameter, value: str | 
         return None if value is None else json.loads(value)
     except ValueError as error:
         raise click.BadParameter(f"this is not JSON: {error}") from None
+
+
+model_argument = click.argument("model", required=False, envvar="BATON_MODEL")
+model_options = settings_options(ModelSettings, skip=["model"])
+config_option = click.option(
+    "--config", type=click.Path(path_type=Path), envvar="BATON_CONFIG", help="A TOML file of settings and models."
+)

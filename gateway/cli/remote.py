@@ -9,9 +9,13 @@ import click
 import httpx
 import orjson
 
+from gateway.cli.options import spellings
 from workers.protocol.transport import clean_secret, is_loopback
 
 Json = dict[str, Any]
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+TIMEOUT = 15
 
 # What a terminal acts on, and the marks that reorder a line. Tab and newline stay.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -27,44 +31,62 @@ class RemoteError(click.ClickException):
         super().__init__(printable(message))
 
 
+def parse_url(text: str) -> httpx.URL:
+    """A server's address as people type it: the scheme may be left out."""
+    with contextlib.suppress(httpx.InvalidURL):
+        url = httpx.URL(text if "://" in text else f"http://{text}")
+        if url.scheme in ("http", "https") and url.host and (url.port is None or 0 < url.port < 2**16):
+            return url
+    raise RemoteError(f"{text!r} is not a server's URL. Write one like {DEFAULT_URL}.")
+
+
+def root_url(text: str) -> str:
+    """A gateway's address, from that or from an OpenAI client's base URL."""
+    return str(parse_url(text)).rstrip("/").removesuffix("/v1")
+
+
 class Remote:
-    def __init__(self, url: str, api_key: str | None) -> None:
-        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        try:
-            base = httpx.URL(self.url)
-        except httpx.InvalidURL:
-            base = httpx.URL()
-        if base.scheme not in ("http", "https") or not base.host or not 0 < (base.port or 80) < 2**16:
-            raise RemoteError(f"{url!r} is not a server's URL. Write one like http://127.0.0.1:8000.")
-        key = clean_secret(api_key, "The API key (--api-key, BATON_API_KEY)")
+    def __init__(self, url: str, key: str | None, admin: bool = False) -> None:
+        self.url = root_url(url)
+        self._admin = admin
+        key = clean_secret(key, spellings("admin_key" if admin else "api_key"))
         self._http = httpx.Client(
-            base_url=base,
+            base_url=self.url,
             headers={"authorization": f"Bearer {key}"} if key else {},
-            timeout=15,
-            trust_env=not is_loopback(base.host),  # a proxy can't reach this machine's loopback
+            timeout=TIMEOUT,
+            trust_env=not is_loopback(httpx.URL(self.url).host),  # a proxy can't reach this machine's loopback
         )
 
     def status(self) -> Json:
         with self._call("GET", "status") as response, contextlib.suppress(ValueError):
             if isinstance(body := orjson.loads(response.read()), dict) and {"workers", "failovers"} <= body.keys():
                 return body
-        raise RemoteError(f"What answers at {self.url} is not this version of a Baton gateway. Check --url.")
+        raise self._stranger()
 
     def chat(self, request: Json) -> Iterator[Json]:
         """The chunks of an answer. Closing the iterator stops it."""
         usage = {"include_usage": True, "continuous_usage_stats": True}
-        body = request | {"stream": True, "stream_options": usage}
-        patient = httpx.Timeout(15, read=None)  # the server has its own limits on waiting for a model
-        with self._call("POST", "v1/chat/completions", json=body, timeout=patient) as response:
+        body = request | {"stream_options": usage}
+        return self._events("v1/chat/completions", body, silence=None)  # the server limits the wait for a model
+
+    def reload(self) -> Iterator[Json]:
+        """Lines of `progress`, and then the outcome."""
+        return self._events("admin/reload", {}, silence=60)  # the server sends a comment every few seconds
+
+    def _events(self, path: str, body: Json, silence: float | None) -> Iterator[Json]:
+        timeout = httpx.Timeout(TIMEOUT, read=silence)
+        with self._call("POST", path, json=body | {"stream": True}, timeout=timeout) as response:
+            if not response.headers.get("content-type", "").startswith("text/event-stream"):
+                raise self._stranger()
             for line in response.iter_lines():
                 if line == "data: [DONE]":
                     return
                 if line.startswith("data: "):
-                    chunk = orjson.loads(line.removeprefix("data: "))
-                    if "error" in chunk:
-                        raise RemoteError(chunk["error"]["message"])
-                    yield chunk
-        raise RemoteError(f"The connection to {self.url} was lost before the answer ended.")
+                    event = orjson.loads(line.removeprefix("data: "))
+                    if "error" in event:
+                        raise RemoteError(event["error"]["message"])
+                    yield event
+        raise self._lost("the reply ended early")
 
     @contextlib.contextmanager
     def _call(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
@@ -77,10 +99,17 @@ class Remote:
             fix = "Start one with `baton serve`, or name yours with --url or BATON_URL."
             raise RemoteError(f"No server answers at {self.url} ({error}). {fix}") from None
         except httpx.HTTPError as error:
-            raise RemoteError(f"The connection to {self.url} was lost ({str(error) or 'reset'}).") from None
+            raise self._lost(str(error) or "reset") from None
+
+    def _lost(self, how: str) -> RemoteError:
+        advice = "The reload may go on: see the server's log." if self._admin else "See the server's log."
+        return RemoteError(f"The connection to {self.url} was lost ({how}). {advice}")
+
+    def _stranger(self) -> RemoteError:
+        return RemoteError(f"What answers at {self.url} is not this version of a Baton gateway. Check --url.")
 
     def _explain(self, response: httpx.Response) -> str:
-        if response.status_code == 401:
+        if response.status_code == 401 and not self._admin:  # the server's own message names the admin key's flag
             problem = "refused the API key" if "authorization" in self._http.headers else "needs an API key"
             return f"{self.url} {problem}. Set BATON_API_KEY, or pass --api-key."
         try:

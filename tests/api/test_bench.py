@@ -1,6 +1,9 @@
 import json
 
+from click.testing import CliRunner
+
 from gateway.bench.load import Reply, summarise
+from gateway.cli.main import main
 from tests.support.servers import baton
 
 SMALL = ("--workload", "single", "--clients", 3, "--requests", 5, "--max-tokens", 7)
@@ -15,6 +18,15 @@ def test_its_counts_are_the_servers_own(scripted):
     assert (result["model"], result["requests"], result["tokens"]) == ("scripted", 5, 35)
     table = baton("bench", f"{scripted.url}/v1/", *SMALL).stdout
     assert "35 generated" in table and "to first token" in table
+
+
+def test_it_takes_its_server_and_key_as_the_other_commands_do(scripted):
+    def bench(*args, **env):
+        return CliRunner().invoke(main, ["bench", *args, *map(str, SMALL)], env=env, catch_exceptions=False)
+
+    assert "35 generated" in bench(BATON_URL=scripted.url, BATON_API_KEY="from a file\n").stdout
+    assert "is not a server's URL" in bench("127.0.0.1:99999").stderr
+    assert "printable ASCII" in bench(scripted.url, "--api-key", "sésame").stderr
 
 
 def test_a_refused_request_ends_the_run_with_the_servers_words(scripted):

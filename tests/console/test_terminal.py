@@ -1,4 +1,4 @@
-"""`baton chat` and `baton status`. Every call names its server, so that none goes to the default address."""
+"""`baton chat`, `status` and `reload`. Every call names its server, so that none goes to the default address."""
 
 import json
 import os
@@ -58,6 +58,9 @@ def test_each_failure_names_its_fix(run, keyed):
             (["status", "--url", "http://"], {}, "is not a server's URL"),
             (["status", "--url", "127.0.0.1:port"], {}, "is not a server's URL"),
             (["status"], {"BATON_API_KEY": None}, "needs an API key. Set BATON_API_KEY"),
+            (["reload", "--url", other], {}, "Check that --url is a Baton gateway"),
+            (["reload", "--url", "127.0.0.1:0"], {}, "is not a server's URL"),
+            (["reload", "--admin-key", "wrong"], {}, "Restart the server with --admin-key"),
             (["chat", "hi", "--api-key", "wrong"], {}, "refused the API key"),
             (["chat", "hi", "--model", "absent"], {}, "Choose from: scripted"),
             (["chat", "«half» FAIL!"], {}, "The script ran out."),

@@ -1,4 +1,4 @@
-"""`baton compose`, and the commands that its containers run."""
+"""`baton compose`."""
 
 import ipaddress
 import os
@@ -9,21 +9,19 @@ from typing import Any
 import click
 
 from gateway.cli.compose.file import render
-from gateway.cli.compose.secrets import setup, with_secrets
 from gateway.cli.compose.services import find_gpus, plan_workers
 from gateway.cli.config import load_config
-from gateway.cli.options import settings_options
+from gateway.cli.options import config_option, model_argument, model_options
 from gateway.config import ServerSettings
 from workers.protocol.errors import StartupError
-from workers.protocol.settings import ModelSettings
 
 
 @click.command()
-@click.argument("model", required=False, envvar="BATON_MODEL")
-@click.option("--gpus", type=click.IntRange(0, 64), help="How many NVIDIA GPUs to write for. Default: this machine's.")
-@click.option("--config", type=click.Path(path_type=Path), envvar="BATON_CONFIG", help="A TOML file, as for `serve`.")
+@model_argument
+@click.option("--gpus", metavar="N", type=click.IntRange(0, 64), help="How many NVIDIA GPUs. Default: this machine's.")
+@config_option
 @click.option("--source", metavar="FOLDER", help="Baton's clone, as seen from the file. Default: this one's full path.")
-@settings_options(ModelSettings, skip=["model"])
+@model_options
 def compose(gpus: int | None, config: Path | None, source: str | None, **flags: Any) -> None:
     """Print a Docker Compose file: a gateway, and a worker for each GPU or group.
 
@@ -69,6 +67,3 @@ def _clone() -> str:
         if (folder / "deploy/Dockerfile").is_file():
             return folder.as_posix()
     raise StartupError("The images are built from a clone of Baton. Run this in one, or name it with --source.")
-
-
-COMMANDS: list[click.Command] = [compose, setup, with_secrets]

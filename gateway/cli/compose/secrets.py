@@ -1,4 +1,4 @@
-"""The secrets that containers share, as files in a volume."""
+"""The secrets that containers share, as files in a volume, and the two commands that handle them there."""
 
 import os
 import secrets

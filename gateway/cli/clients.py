@@ -1,4 +1,4 @@
-"""`baton chat` and `baton status`"""
+"""The commands that talk to a running server: `baton chat`, `baton status` and `baton reload`."""
 
 import json
 import math
@@ -9,25 +9,32 @@ import click
 
 from gateway.cli.conversation import Conversation
 from gateway.cli.overview import overview
-from gateway.cli.remote import Json, Remote, RemoteError
+from gateway.cli.remote import DEFAULT_URL, Json, Remote, RemoteError, printable
+from gateway.reload import summary
 
 url_option = click.option(
-    "--url", default="http://127.0.0.1:8000", envvar="BATON_URL", show_default=True, help="The server, or BATON_URL."
+    "--url",
+    metavar="URL",
+    default=DEFAULT_URL,
+    envvar="BATON_URL",
+    help=f"The server. Default: BATON_URL, or else {DEFAULT_URL}.",
 )
-key_option = click.option("--api-key", envvar="BATON_API_KEY", help="The server's key, or BATON_API_KEY.")
+key_option = click.option(
+    "--api-key", metavar="KEY", envvar="BATON_API_KEY", help="The server's key. Default: BATON_API_KEY."
+)
 
 
 @click.command()
 @click.argument("prompt", nargs=-1)
 @url_option
 @key_option
-@click.option("--model", help="Default: the first that generates text.")
+@click.option("--model", metavar="NAME", help="The model to ask. Default: the first that generates text.")
 @click.option("--system", help="A system prompt.")
-@click.option("--temperature", type=click.FloatRange(0, 2), help="0 is greedy.")
-@click.option("--top-p", type=click.FloatRange(0, 1))
-@click.option("--top-k", type=click.IntRange(min=0))
-@click.option("--repetition-penalty", type=click.FloatRange(0.01, 100))
-@click.option("--max-tokens", type=click.IntRange(min=1))
+@click.option("--temperature", metavar="X", type=click.FloatRange(0, 2), help="0 is greedy.")
+@click.option("--top-p", metavar="X", type=click.FloatRange(0, 1), help="Keep this much of the probability.")
+@click.option("--top-k", metavar="N", type=click.IntRange(min=0), help="Keep this many tokens; 0 keeps all.")
+@click.option("--repetition-penalty", metavar="X", type=click.FloatRange(0.01, 100), help="Above 1 curbs repeats.")
+@click.option("--max-tokens", metavar="N", type=click.IntRange(min=1), help="The most tokens in an answer.")
 def chat(
     prompt: tuple[str, ...], url: str, api_key: str | None, model: str | None, system: str | None, **sampling: Any
 ) -> None:
@@ -62,6 +69,26 @@ def status(url: str, api_key: str | None, as_json: bool) -> None:
         sys.exit(1)
 
 
+@click.command()
+@url_option
+@click.option(
+    "--admin-key",
+    metavar="KEY",
+    envvar="BATON_ADMIN_KEY",
+    help="The one that the server has now. Default: BATON_ADMIN_KEY.",
+)
+def reload(url: str, admin_key: str | None) -> None:
+    """Make a running server read its config file again, and apply it with no failed request.
+
+    If the config or a model fails to load, the old one goes on serving, and this exits with 1.
+    """
+    for event in Remote(url, admin_key, admin=True).reload():
+        if "progress" in event:
+            click.echo(printable(event["progress"]), err=True)
+        else:
+            click.echo(printable(summary(event)))
+
+
 def _first_generator(body: Json) -> str:
     tasks = [(worker.get("task"), worker["model"]) for worker in body["workers"]]
     if names := [name for task, name in tasks if task == "generate"]:
@@ -76,6 +103,3 @@ def _piped() -> str:
         return "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig").rstrip()
     except UnicodeDecodeError:
         raise click.ClickException("The piped input is not UTF-8 text. Convert it, with iconv for example.") from None
-
-
-COMMANDS: list[click.Command] = [chat, status]
