@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from gateway.cli.options import flag
+from gateway.cli.options import spellings
 from gateway.config import SECRETS, KeySettings, ServerSettings
 from workers.protocol.errors import StartupError
 from workers.protocol.settings import ModelSettings, SamplingDefaults
@@ -33,52 +33,62 @@ class Config:
 
 
 def load_config(path: Path | None, flags: Table) -> Config:
-    """Model keys at the top of the file, and model flags, apply to every `[[models]]` entry."""
     flags = {name: value for name, value in flags.items() if value is not None}
-    table = _read(path) if path else {}
-    table = _checked(table, [*ServerSettings.model_fields, *ModelSettings.model_fields, "models", "workers"], str(path))
-    entries, workers = table.get("models", [{}]), table.get("workers", [])
-    if not entries or not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise StartupError(f"{path}: write each model as its own [[models]] table, with double brackets.")
+    valid = [*ServerSettings.model_fields, *ModelSettings.model_fields, "models", "workers"]
+    where = str(path)
+    table = _checked(_read(path), valid, where) if path else {}
+    workers = table.get("workers", [])
     if not isinstance(workers, list) or not all(isinstance(url, str) for url in workers):
-        raise StartupError(f'{path}: `workers` must be a list of URLs, like ["http://host:8001"].')
-
-    if "models" in table and "model" in flags:  # MODEL picks among the file's models
-        wanted = flags.pop("model")
-        known = [str(entry.get("name", entry.get("model"))) for entry in entries]
-        entries = [entry for entry in entries if wanted in (entry.get("name"), entry.get("model"))]
-        if not entries:
-            raise StartupError(f"{path} has no model {wanted!r}. Choose from: {', '.join(known)}.")
-    models = []
-    for number, entry in enumerate(entries, 1):
-        where = f"{path}, model {number}" if "models" in table else str(path)
-        values = table | _checked(entry, ModelSettings.model_fields, where)
-        if "models" in table and "model" not in values:
-            raise StartupError(f'{where}: say which model it is, with model = "owner/name".')
-        if isinstance(values.get("sampling"), dict):
-            shared = table["sampling"] if isinstance(table.get("sampling"), dict) else {}
-            values["sampling"] = _sampling(shared, where) | _sampling(values["sampling"], where)
-        own_flags = flags
-        if isinstance(flags.get("sampling"), dict):  # it replaces only the values that it names
-            stated = values["sampling"] if isinstance(values.get("sampling"), dict) else {}
-            own_flags = flags | {"sampling": stated | _sampling(flags["sampling"], flag("sampling"))}
-        models.append(_build(ModelSettings, values, own_flags, where))
-
+        raise StartupError(f'{where}: `workers` must be a list of URLs, like ["http://host:8001"].')
+    models = _listed_models(table, flags, where) if "models" in table else [_model(table, {}, flags, where)]
     names = Counter(name for model in models for name in (model.served_name, *model.aliases))
     if twice := [name for name, count in names.items() if count > 1]:
         raise StartupError(f"The name {twice[0]!r} is used twice. Give each model its own `name` and `aliases`.")
-    server = _server(table, flags, str(path))
+    server = _server(table, flags, where)
     if "models" in table and len(models) == len(table["models"]):
         for key in server.keys:
-            for name in sorted(set(key.models or ()) - set(names)):  # a worker elsewhere may serve it
-                log.warning("The key %r lists the model %r, which %s does not have.", key.name, name, path)
+            for name in sorted(set(key.models or ()) - set(names)):  # no error, since a worker elsewhere may serve it
+                log.warning("The key %r lists the model %r, which %s does not have.", key.name, name, where)
     return Config(server, models, workers)
+
+
+def _listed_models(table: Table, flags: Table, where: str) -> list[ModelSettings]:
+    """The file's `[[models]]`, or those that MODEL picks among them."""
+    entries, wanted = table["models"], flags.get("model")
+    if not entries or not _is_tables(entries):
+        raise StartupError(f"{where}: write each model as its own [[models]] table, with double brackets.")
+    flags = {name: value for name, value in flags.items() if name != "model"}
+    models = []
+    for number, entry in enumerate(entries, 1):
+        if wanted is None or wanted in (entry.get("name"), entry.get("model")):
+            place = f"{where}, model {number}"
+            own = _checked(entry, ModelSettings.model_fields, place)
+            if "model" not in table | own:
+                raise StartupError(f'{place}: say which model it is, with model = "owner/name".')
+            models.append(_model(table, own, flags, place))
+    if not models:
+        known = ", ".join(str(entry.get("name", entry.get("model"))) for entry in entries)
+        raise StartupError(f"{where} has no model {wanted!r}. Choose from: {known}.")
+    return models
+
+
+def _model(shared: Table, own: Table, flags: Table, where: str) -> ModelSettings:
+    """Its own keys go before those at the top of the file, and flags before both. `sampling` merges value by value."""
+    sampling: Table = {}
+    layers = []
+    for layer, place in ((shared, where), (own, where), (flags, spellings("sampling"))):
+        if isinstance(layer.get("sampling"), dict):
+            sampling = sampling | _sampling(layer["sampling"], place)
+            layer = layer | {"sampling": sampling}
+        layers.append(layer)
+    shared, own, flags = layers
+    return _build(ModelSettings, shared | own, flags, where)
 
 
 def _server(table: Table, flags: Table, where: str) -> ServerSettings:
     """What only a gateway needs, such as a key beyond loopback, is checked in `Keys.update`."""
-    entries, source = (flags["keys"], flag("keys")) if "keys" in flags else (table.get("keys", []), where)
-    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+    entries, source = (flags["keys"], spellings("keys")) if "keys" in flags else (table.get("keys", []), where)
+    if not _is_tables(entries):
         raise StartupError(f"{source}: write each key as its own [[keys]] table, or in JSON as an object in a list.")
     keys = []
     for number, entry in enumerate(entries, 1):
@@ -88,10 +98,14 @@ def _server(table: Table, flags: Table, where: str) -> ServerSettings:
     # click takes an empty variable for an unset one, which here would quietly open the server to all.
     unset = None if keys or server.allow_keyless else os.environ.get("BATON_API_KEY")
     secrets = {
-        "api_key": clean_secret(server.api_key or unset, "The API key (--api-key, BATON_API_KEY)"),
-        "admin_key": clean_secret(server.admin_key, "The admin key (--admin-key, BATON_ADMIN_KEY)"),
+        "api_key": clean_secret(server.api_key or unset, spellings("api_key")),
+        "admin_key": clean_secret(server.admin_key, spellings("admin_key")),
     }
     return server.model_copy(update=secrets)
+
+
+def _is_tables(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(entry, dict) for entry in value)
 
 
 def _read(path: Path) -> Table:
@@ -99,15 +113,19 @@ def _read(path: Path) -> Table:
         raw = path.read_bytes()
         # Windows editors add a BOM, and PowerShell's `>` writes UTF-16.
         text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        if not text.strip():  # as a failed save leaves it; a reload would drop every key and model
+            raise StartupError(f"{path} is empty. Write settings in it, or leave out --config.")
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
-        raise StartupError(f"Cannot read the config file {path}: {error.strerror}.") from None
+        raise StartupError(f"Cannot read the config file {path}: {error.strerror}. Check --config.") from None
     except UnicodeDecodeError:
         raise StartupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         hint = "Text needs straight quotes, and a Windows path needs single ones."
         if "\xa0" in text:
             hint = "It has no-break spaces, as text copied from a web page may. Replace them with plain ones."
+        elif text.lstrip().startswith("```"):
+            hint = "Remove the ``` lines around it."
         raise StartupError(f"{path} is not valid TOML: {error}. {hint}") from None
 
 
@@ -117,6 +135,8 @@ def _checked(table: Table, valid: Collection[str], where: str) -> Table:
     for key, value in table.items():
         name = key.replace("-", "_")
         if name not in valid:
+            if name in (*ServerSettings.model_fields, "workers"):  # TOML puts it in the table that it follows
+                raise StartupError(f"{where}: {key!r} is the server's setting. Move it above the file's first table.")
             guess = "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(name.lower(), valid, 1))
             raise StartupError(f"{where}: unknown key {key!r}.{guess} Valid keys: {', '.join(sorted(valid))}.")
         if name in result:
@@ -135,18 +155,21 @@ def _sampling(table: Table, where: str) -> Table:
 
 def _build(kind: type[S], from_file: Table, flags: Table, where: str) -> S:
     values = {name: value for name, value in (from_file | flags).items() if name in kind.model_fields}
+
+    def source(name: str) -> str:
+        return spellings(name) if name in flags else f"{where}: {name}"
+
     for name, value in values.items():
         if isinstance(value, bool) and kind.model_fields[name].annotation is not bool:  # or true would be read as 1
-            raise StartupError(f"{where}: {name} is not a switch. `baton serve --help` says what it takes.")
+            raise StartupError(f"{source(name)} is not a switch. `baton serve --help` says what it takes.")
     try:
         return kind(**values)
     except ValidationError as error:
         first = error.errors()[0]
-        name, *inner = [str(part) for part in first["loc"]] or [""]
-        place = " ".join([flag(name) if name in flags else f"{where}: {name}", *inner])
         problem = first["msg"].removeprefix("Value error, ")
+        if not first["loc"]:  # a rule about several fields
+            raise StartupError(f"{where}: {problem}." if kind is KeySettings else f"{problem}.") from None
+        name, *inner = map(str, first["loc"])
         if first["type"] not in ("value_error", "missing") and name not in SECRETS:
             problem += f", not {first['input']!r}"
-        if not name:
-            place = "" if kind is not KeySettings else where
-        raise StartupError(f"{place}: {problem}." if place else f"{problem}.") from None
+        raise StartupError(f"{' '.join([source(name), *inner])}: {problem}.") from None

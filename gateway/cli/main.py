@@ -1,5 +1,7 @@
 """The commands."""
 
+import difflib
+import logging
 import os
 import sys
 from pathlib import Path
@@ -23,6 +25,9 @@ from workers.protocol.logs import configure_logging, set_log_format
 from workers.protocol.settings import ModelSettings
 from workers.protocol.transport import clean_secret
 
+log = logging.getLogger("baton")
+
+VARIABLES_ONLY = ("BATON_LOG_LEVEL", "BATON_WORKER_SECRET")  # these have no flag
 WORKER_HELP = "One for each worker, or dns+http://NAME:PORT for one at each address of a name."
 
 
@@ -30,11 +35,21 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             configure_logging()
+            self._warn_of_misspelt_variables()
             return super().invoke(ctx)
         except StartupError as error:
             raise click.ClickException(str(error)) from None
         except KeyboardInterrupt:
             sys.exit(130)
+
+    def _warn_of_misspelt_variables(self) -> None:
+        """Only near misses, since a `key_env` or a Kubernetes Service may begin with BATON_ too."""
+        known = {str(each.envvar) for command in self.commands.values() for each in command.params if each.envvar}
+        names = {each.removeprefix("BATON_") for each in (*known, *VARIABLES_ONLY)}
+        given = {each.removeprefix("BATON_") for each in os.environ if each.startswith("BATON_")}
+        for name in sorted(given - names):
+            for guess in difflib.get_close_matches(name, names, 1, cutoff=0.8):
+                log.warning("BATON_%s is not a setting. Did you mean BATON_%s?", name, guess)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})

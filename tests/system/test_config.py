@@ -1,6 +1,7 @@
 """Config files as people really save them, and several models behind one gateway."""
 
 import json
+import re
 
 import pytest
 
@@ -76,6 +77,10 @@ def test_flags_go_before_the_file_and_a_model_can_be_picked(tmp_path):
         ("port = 99999", ["port", "65535"]),
         ("max_batch = true", ["max_batch"]),
         ("sampling = { temperature = false }", ["temperature", "number"]),
+        ('[[models]]\nmodel = "a"\nport = 1', ["'port'", "Move it above"]),
+        ('[[keys]]\nname = "a"\nkey = "b"\nmax-queue = 1', ["'max-queue'", "Move it above"]),
+        ("```toml\nport = 1\n```", ["Remove the ```"]),
+        (" \n", ["is empty"]),
         ("port =\xa08000", ["line 1", "no-break spaces"]),
     ],
 )
@@ -83,6 +88,26 @@ def test_a_mistake_is_named(tmp_path, text, words):
     with pytest.raises(StartupError) as caught:
         load(tmp_path, text)
     assert all(word in str(caught.value) for word in words), caught.value
+
+
+def test_a_mistake_keeps_its_models_number_when_that_model_is_picked(tmp_path):
+    with pytest.raises(StartupError, match="model 2: dtype"):
+        load(tmp_path, '[[models]]\nmodel = "a"\n[[models]]\nmodel = "b"\ndtype = "wide"', model="b")
+
+
+@pytest.mark.parametrize("value", ["many", True])
+def test_a_mistake_outside_the_file_names_the_flag_and_the_variable(value):
+    with pytest.raises(StartupError, match=r"^--max-batch \(BATON_MAX_BATCH\)"):
+        load_config(None, {"max_batch": value})
+
+
+def test_a_misspelt_variable_is_named_and_other_programs_variables_are_not():
+    names = ["MAX_CONTXT", "WORKER_SECRETS", "MAX_CONTEXT", "SERVICE_HOST", "TEAM_KEY"]
+    result = baton("compose", "--gpus", 0, env={f"BATON_{name}": "64" for name in names})
+    assert re.findall(r"BATON_(\w+) is not a setting. Did you mean BATON_(\w+)", result.stderr) == [
+        ("MAX_CONTXT", "MAX_CONTEXT"),
+        ("WORKER_SECRETS", "WORKER_SECRET"),
+    ]
 
 
 def test_a_missing_device_is_named_before_any_model_is_looked_for(tmp_path):
