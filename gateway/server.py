@@ -84,7 +84,7 @@ async def _keep_staffed(staff: Staff[T], fleet: Fleet) -> None:
     try:
         await staff.run()
     except StartupError:
-        if not fleet.stopping:  # or else a worker that was loading has had the same signal
+        if not fleet.stopping:  # while stopping, it only means that a loading worker had the same signal
             raise
         await asyncio.Event().wait()
 
@@ -104,5 +104,5 @@ async def _announce(fleet: Fleet, url: str, settings: ServerSettings) -> None:
     body = {"model": name, **example}
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' if settings.api_keys else ""
     curl = f"curl -N {url}{path}{key} -d {shlex.quote(json.dumps(body))}"
-    print(f"\nBaton is ready at {url}/v1. Try:\n\n  {curl}\n", flush=True)
+    print(f"\nBaton is ready at {url}/v1, with a console at {url}/. Try:\n\n  {curl}\n", flush=True)
     await asyncio.Event().wait()

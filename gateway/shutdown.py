@@ -51,7 +51,7 @@ class Shutdown:
         try:
             await self._app(scope, receive, send_and_close if self.signals else send)
         except asyncio.CancelledError:
-            if not self.signals:  # or the server is cutting it off, and uvicorn would log a traceback
+            if not self.signals:  # after a signal it is the server's own doing, and uvicorn would log a traceback
                 raise
         finally:
             self._running -= is_work

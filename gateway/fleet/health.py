@@ -22,7 +22,9 @@ from workers.protocol.messages import VERSION, EncodeRequest, Handshake, Health,
 
 log = logging.getLogger("baton")
 
-INTERVAL = 0.5
+INTERVAL = 0.5  # seconds between the checks of a worker that serves
+QUICK_INTERVAL = 0.1  # and of any other, since requests may be waiting for it
+BAD_REPLIES = (WorkerLost, ApiError, ValidationError)
 FINISHING = "it is finishing requests that no other worker can take"
 
 
@@ -41,8 +43,8 @@ class Monitor:
                 if (task := asyncio.current_task()) and task.cancelling():
                     raise asyncio.CancelledError  # Python 3.11's wait_for loses one that comes as its call returns
                 self.forget_tokenizers()
-                for _ in range(5):
-                    await asyncio.sleep(INTERVAL / 5)
+                for _ in range(round(INTERVAL / QUICK_INTERVAL)):
+                    await asyncio.sleep(QUICK_INTERVAL)
                     if not worker.serving:
                         break
         finally:
@@ -53,7 +55,7 @@ class Monitor:
         """Bring the ready workers' figures up to the moment. A slow worker keeps its last ones."""
 
         async def one(worker: Worker, client: WorkerClient) -> None:
-            with contextlib.suppress(WorkerLost, TimeoutError):
+            with contextlib.suppress(TimeoutError, *BAD_REPLIES):
                 health = await asyncio.wait_for(_health(client), 1)
                 worker.stats = health.stats
                 worker.signalled |= health.state == "draining"
@@ -77,9 +79,8 @@ class Monitor:
             asked = time.monotonic()
             health = await asyncio.wait_for(_health(client), self.timeout)
             if worker.load and (health.instance != worker.instance or time.monotonic() - asked > ABANDON_SECONDS / 2):
-                self._lose(
-                    worker, "it was out of reach, and may have dropped its answers"
-                )  # which no socket would tell
+                # No socket would tell: a restart or a partition can lose the close.
+                self._lose(worker, "it was out of reach, and may have dropped its answers")
             worker.pid, worker.names, worker.stats = health.pid, health.names, health.stats
             worker.devices = health.devices
             if health.state == "down":
@@ -95,7 +96,7 @@ class Monitor:
             # Loading can hold Python's lock for long, so silence proves nothing until the worker has been ready.
             if worker.state != "loading":
                 self._lose(worker, f"it has not answered for {self.timeout:g} seconds", stuck=True)
-        except (WorkerLost, ApiError, ValidationError) as error:
+        except BAD_REPLIES as error:
             if worker.signalled and not worker.load and isinstance(error, Unreached):
                 worker.mark_down("it has drained")
             else:

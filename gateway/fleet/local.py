@@ -22,10 +22,10 @@ from workers.protocol.settings import Footprint, Launch, ModelSettings, Plan, Pl
 
 log = logging.getLogger("baton")
 
-FIRST_DELAY = 0.5
+FIRST_DELAY = 0.5  # seconds before a restart; it doubles at each failure
 LONGEST_DELAY = 30.0
-RELOAD_SECONDS = 1800.0
 STABLE_AFTER = 60.0  # a worker that lived this long starts again from the first delay
+LONGEST_LOAD = 1800.0
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class LocalWorker:
         worker, launch, delay = self.worker, self.order.launch, FIRST_DELAY
         while True:
             began = time.monotonic()
-            if worker.listed or worker.restarts:  # or a reload has said so
+            if worker.listed or worker.restarts:  # otherwise the reload that started it has said this
                 log.info("%s: loading %s on %s", worker.id, launch.settings.model, launch.label)
             try:
                 await self._run_once()
@@ -111,10 +111,10 @@ class LocalWorker:
     async def _limit_load(self) -> None:
         """Someone is watching the server's start, but nobody would notice a later one that hangs."""
         watched = self.worker.listed and not self.worker.restarts
-        await asyncio.sleep(RELOAD_SECONDS)
+        await asyncio.sleep(LONGEST_LOAD)
         if self.worker.state != "loading" or watched:
             await asyncio.Event().wait()
-        self.worker.mark_down(f"it was still loading after {RELOAD_SECONDS:g} seconds")
+        self.worker.mark_down(f"it was still loading after {LONGEST_LOAD:g} seconds")
 
     async def _limit_drain(self, process: asyncio.subprocess.Process) -> None:
         await until(lambda: self.worker.signalled, interval=0.5)
@@ -167,4 +167,5 @@ async def _report(process: asyncio.subprocess.Process) -> dict[str, Any]:
     code = await process.wait()
     if code == -9:
         raise StartupError("The worker was killed. If nobody did that, memory ran out: set a lower --max-memory.")
-    raise StartupError(f"The worker ended with {f'signal {-code}' if code < 0 else f'exit code {code}'}.")
+    how = f"signal {-code}" if code < 0 else f"exit code {code}"
+    raise StartupError(f"The worker ended with {how}. See the server's log for its last words.")

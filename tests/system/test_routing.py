@@ -24,7 +24,7 @@ from gateway.tasks import cancel, until
 from gateway.text.answer import Answer
 from gateway.text.decoding import Decoder, Vocabulary
 from workers.protocol.deployment import Deployment
-from workers.protocol.messages import EncodeRequest, GenerateRequest, Handshake, InferRequest
+from workers.protocol.messages import VERSION, EncodeRequest, GenerateRequest, Handshake, InferRequest
 
 
 def add(fleet, name, fingerprint="old", client=None, context=9):
@@ -246,6 +246,20 @@ def test_idle_connections_that_died_unnoticed_cost_one_attempt_in_all():
             await client.close()
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("reply", [ApiError("Bad request."), {"protocol": VERSION}])
+def test_a_stranger_at_a_workers_address_does_not_fail_the_status_page(reply):
+    async def answer(path, accept):
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    fleet = Fleet(1)
+    worker = add(fleet, "a", client=SimpleNamespace(call=answer))
+    worker.stats.running = 3
+    asyncio.run(Monitor(fleet, 1).refresh())
+    assert worker.stats.running == 3
 
 
 def test_a_worker_that_the_gateway_fails_on_is_tried_again_and_can_be_removed(monkeypatch):
