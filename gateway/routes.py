@@ -43,6 +43,8 @@ ROUTES = [
     Route("GET", "/status", status.status),
     Route("GET", "/metrics", status.metrics),
     *admin.ROUTES,
-    *console.ROUTES,
+    Route("GET", "/", console.static, access="open"),
+    Route("GET", "/console/{name}", console.static, access="open"),
+    Route("GET", "/gradio_chat", console.gradio_chat, access="open"),
 ]
 ROUTES.append(openapi.route(ROUTES))

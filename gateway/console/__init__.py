@@ -6,7 +6,7 @@ from pathlib import Path
 from starlette.responses import RedirectResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from gateway.api.http import Call, Route
+from gateway.api.http import Call
 from gateway.errors import ApiError
 
 # Not from `mimetypes`, which on Windows may call a script plain text.
@@ -47,10 +47,3 @@ class _Home(Response):
 
 async def gradio_chat(call: Call) -> Response:
     return _Home()
-
-
-ROUTES = [
-    Route("GET", "/", static, access="open"),
-    Route("GET", "/console/{name}", static, access="open"),
-    Route("GET", "/gradio_chat", gradio_chat, access="open"),
-]
