@@ -16,7 +16,7 @@ from gateway.api import (
 from gateway.api.encoders import classify, embeddings, rerank
 from gateway.api.http import Route
 
-ROUTES = [
+ROUTES: list[Route] = [
     Route("POST", "/v1/chat/completions", chat.chat_completions, chat.ChatRequest),
     Route("POST", "/v1/completions", completions.completions, completions.CompletionRequest),
     Route("POST", "/v1/responses", responses.create, responses.ResponseRequest),
@@ -42,9 +42,9 @@ ROUTES = [
     Route("GET", "/ready", status.ready, access="open"),
     Route("GET", "/status", status.status),
     Route("GET", "/metrics", status.metrics),
-    *admin.ROUTES,
     Route("GET", "/", console.static, access="open"),
     Route("GET", "/console/{name}", console.static, access="open"),
     Route("GET", "/gradio_chat", console.gradio_chat, access="open"),
+    Route("POST", "/admin/reload", admin.reload, admin.ReloadRequest, access="admin"),
+    Route("GET", "/openapi.json", openapi.describing(lambda: ROUTES)),
 ]
-ROUTES.append(openapi.route(ROUTES))

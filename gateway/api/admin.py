@@ -6,15 +6,13 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-import orjson
 from starlette.responses import Response
 
-from gateway.api.http import Body, Call, Route, json_reply
+from gateway.api.http import Body, Call, json_reply
+from gateway.api.replies import KEEP_ALIVE_SECONDS, event
 from gateway.errors import ApiError, unexpected
 from gateway.fleet import progress
 from workers.protocol.transport import EventStream, Write
-
-KEEP_ALIVE_SECONDS = 10  # a model can take many minutes to load, and proxies close silent streams
 
 
 class ReloadRequest(Body):
@@ -49,13 +47,10 @@ async def _narrate(call: Call, run: Callable[[], Awaitable[dict[str, Any]]], wri
             data = b": waiting\n\n"
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                    event = await events.get()
-                data = b"data: %s\n\n" % orjson.dumps(event)
-                if "progress" not in event:
+                    news = await events.get()
+                data = event(news)
+                if "progress" not in news:
                     return data + b"data: [DONE]\n\n"
             await write(data)
     finally:
         task.cancel()
-
-
-ROUTES = [Route("POST", "/admin/reload", reload, ReloadRequest, access="admin")]

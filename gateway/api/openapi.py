@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 
 from pydantic.json_schema import models_json_schema
@@ -31,15 +31,17 @@ _ERROR = {
 }
 
 
-def route(routes: Sequence[Route]) -> Route:
+def describing(routes: Callable[[], Sequence[Route]]) -> Callable[[Call], Awaitable[Response]]:
+    """The route's handler. It asks for the routes late, since it is one of them."""
+
     @cache
     def content() -> bytes:
-        return json.dumps(describe(routes)).encode()  # orjson refuses the bound of `seed`
+        return json.dumps(describe(routes())).encode()  # orjson refuses the bound of `seed`
 
     async def openapi(call: Call) -> Response:
         return Response(content(), media_type="application/json")
 
-    return Route("GET", "/openapi.json", openapi)
+    return openapi
 
 
 def describe(routes: Sequence[Route]) -> Json:
