@@ -33,7 +33,7 @@ class TokenizeRequest(Body):
 
 class DetokenizeRequest(Body):
     model: str | None = None
-    tokens: list[int] = Field(max_length=4 * MAX_TOKENS, fail_fast=True)
+    tokens: list[int] = Field(max_length=4 * MAX_TOKENS)
 
 
 async def tokenize(call: Call) -> Response:

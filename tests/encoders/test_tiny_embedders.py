@@ -107,6 +107,13 @@ def test_many_inputs_come_back_in_order_and_too_many_are_refused(tmp_path, monke
         assert said in post(service, "/v1/embeddings", input=texts).json()["error"]["message"]
 
 
+def test_commas_in_a_text_do_not_count_as_token_ids(tmp_path):
+    save_encoder(tmp_path)
+    service = start_service(tmp_path)
+    long, short = (post(service, "/v1/embeddings", input="1, " * count, truncate=True) for count in (400_000, 100))
+    assert long.json()["data"] == short.json()["data"]
+
+
 def test_the_fingerprint_covers_the_pooling(tmp_path):
     folder = save_embedder(tmp_path, modules.Pooling(64))
     before = start_service(folder).handshake.fingerprint

@@ -8,19 +8,18 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs, ListReply, parse, sigmoid
+from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs, ListReply, sigmoid
 from gateway.api.http import Call
+from gateway.api.replies import Json
 from gateway.errors import ApiError
 from gateway.inference import floats
 from gateway.text.encoder_tokens import Tokens
 from gateway.text.entities import Entity, Tag, find_entities, windows
 from workers.protocol.messages import EncoderInfo, Frame
 
-Json = dict[str, Any]
-
 
 class ClassifyRequest(EncoderOptions):
-    input: list[str] = Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)
+    input: list[str] = Field(min_length=1, max_length=MAX_INPUTS)
     aggregation_strategy: Literal["first", "simple"] | None = None  # as in transformers' pipeline
 
     @field_validator("input", mode="before", json_schema_input_type=str | list[str])
@@ -30,10 +29,10 @@ class ClassifyRequest(EncoderOptions):
 
 
 async def classify(call: Call) -> Response:
-    body = parse(call, ClassifyRequest)
+    body = call.parse(ClassifyRequest)
     model = await call.model(body.model, ["classify", "tag"])
     inputs = Inputs(call, model, body, "input")
-    if inputs.model.handshake.task == "tag":
+    if model.handshake.task == "tag":
         data = await _tag(inputs, body)
     elif body.aggregation_strategy:
         raise ApiError("This model labels whole texts. Leave out `aggregation_strategy`.", "aggregation_strategy")
@@ -41,7 +40,7 @@ async def classify(call: Call) -> Response:
         await inputs.add_texts(body.input)
         outputs = await inputs.run()
         data = ({"index": index, "labels": _labels(inputs.info, output)} for index, output in enumerate(outputs))
-    head = {"id": f"classify-{call.id}", "object": "list", "model": inputs.model.name, "usage": inputs.usage}
+    head = {"id": f"classify-{call.id}", "object": "list", "model": model.name, "usage": inputs.usage}
     return ListReply(head, data)
 
 

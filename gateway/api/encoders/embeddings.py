@@ -6,12 +6,13 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs, ListReply, parse
+from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs, ListReply
 from gateway.api.http import Call
 from gateway.errors import ApiError
 from gateway.inference import floats
 from workers.protocol.messages import Frame
 
+MAX_IDS = 300_000  # in one request, before truncation: each takes 40 bytes for as long as the request lasts
 AS_GIVEN = Frame(ids=[Frame.FIRST])  # token ids come with their own special tokens
 
 
@@ -33,7 +34,10 @@ class EmbeddingRequest(EncoderOptions):
 
 
 async def embeddings(call: Call) -> Response:
-    body = parse(call, EmbeddingRequest)
+    body = call.parse(EmbeddingRequest)
+    if isinstance(body.input[0], list) and sum(map(len, body.input)) > MAX_IDS:
+        message = f"`input` has more than {MAX_IDS} token ids. Split the request."
+        raise ApiError(message, "input", code="max_tokens_per_request")
     model = await call.model(body.model, ["embed"])
     inputs = Inputs(call, model, body, "input")
     if body.dimensions and body.dimensions > inputs.info.width:
@@ -50,7 +54,7 @@ async def embeddings(call: Call) -> Response:
         vector = base64.b64encode(output).decode() if body.encoding_format == "base64" else floats(output)
         return {"object": "embedding", "index": index, "embedding": vector}
 
-    head = {"object": "list", "model": inputs.model.name, "usage": inputs.usage}
+    head = {"object": "list", "model": model.name, "usage": inputs.usage}
     return ListReply(head, (item(*each) for each in enumerate(outputs)))
 
 

@@ -11,7 +11,7 @@ from pydantic import Field
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gateway.api.http import B, Body, Call
+from gateway.api.http import Body, Call
 from gateway.errors import ApiError, context_exceeded
 from gateway.fleet import attempts
 from gateway.fleet.fleet import Model
@@ -24,7 +24,6 @@ MAX_INPUTS = 2048
 MAX_TOKENS = 2**20
 MAX_TAGGED_TOKENS = 2**17  # each may become an entity
 MAX_NUMBERS = 2**22  # inputs times dimensions, or times labels
-MAX_COMMAS = 300_000  # so about that many token ids, each of which takes 60 bytes to parse
 
 CHUNK_BYTES = 2**16
 
@@ -36,27 +35,20 @@ class EncoderOptions(Body):
     user: Any = None  # accepted, with no effect
 
 
-def parse(call: Call, kind: type[B]) -> B:
-    if call.content.count(b",") > MAX_COMMAS:
-        message = f"The body has more than {MAX_COMMAS} token ids or commas. Split the request."
-        raise ApiError(message, code="max_tokens_per_request")
-    return call.parse(kind)
-
-
 class Inputs:
     """One request's inputs, gathered and checked before any is run. `param` is the field that holds them."""
 
     def __init__(self, call: Call, model: Model, options: EncoderOptions, param: str) -> None:
+        assert model.handshake.encoder is not None
         self.model = model
-        assert self.model.handshake.encoder is not None
-        self.info = self.model.handshake.encoder
+        self.info = model.handshake.encoder
         self.rows: list[Row] = []
         self.truncate = options.truncate or options.truncate_prompt_tokens is not None
-        self.limit = self.model.max_context
+        self.limit = model.max_context
         self._call = call
         self._param = param
         self._tokens = 0
-        self._tags = self.model.handshake.task == "tag"
+        self._tags = model.handshake.task == "tag"
         if (asked := options.truncate_prompt_tokens) is not None and asked != -1:
             if not len(self.info.frame.ids) <= asked <= self.limit:
                 message = f"`truncate_prompt_tokens` must be -1, or from {len(self.info.frame.ids)} to {self.limit}."

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs, parse, sigmoid
+from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs, sigmoid
 from gateway.api.http import Call, json_reply
 from gateway.inference import floats
 
@@ -44,7 +44,7 @@ class RerankRequest(EncoderOptions):
 
 
 async def rerank(call: Call) -> Response:
-    body = parse(call, RerankRequest)
+    body = call.parse(RerankRequest)
     model = await call.model(body.model, ["rerank"])
     inputs = Inputs(call, model, body, "documents")
     inputs.truncate |= body.max_tokens_per_doc is not None
@@ -65,7 +65,7 @@ async def rerank(call: Call) -> Response:
     return json_reply(
         {
             "id": f"rerank-{call.id}",
-            "model": inputs.model.name,
+            "model": model.name,
             "results": results,
             "meta": meta,
             "usage": inputs.usage,
