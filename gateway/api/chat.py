@@ -94,7 +94,7 @@ async def _constrain(body: ChatRequest, model: Model, prompt: list[int]) -> tupl
     answer = await answer_rule(body)
     layout = Layout(
         style,
-        thinking_after(prompt, style, vocabulary),
+        thinking_after(prompt, style, vocabulary, answer.prefix if answer else ""),
         text="none" if mode in ("required", "function") else "format" if answer else "free",
         tools=tuple(body.tools[at].function.name for at in allowed),
         parallel=body.parallel_tool_calls and mode != "function",

@@ -92,6 +92,24 @@ def test_thinking_can_be_turned_off(qwen, off):
     assert both_ways(qwen, "<think>a</think>b", **off) == (None, "<think>a</think>b", [], "stop")
 
 
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        {"regex": "<think>[a-z]+</think>[0-9]"},
+        {"choice": ["<think>a</think>1", "<think>b</think>2"]},
+        {"grammar": 'root ::= "<think>" [a-z]+ "</think>" [0-9]'},
+        {"grammar": 'start: "<think>" /[a-z]+/ "</think>" /[0-9]/'},
+    ],
+)
+def test_a_format_that_spells_out_the_thought_covers_the_whole_answer(qwen, outputs):
+    assert both_ways(qwen, "<think>a</think>1", structured_outputs=outputs) == (None, "<think>a</think>1", [], "stop")
+
+
+@pytest.mark.parametrize("outputs", [{"regex": ".{1,20}"}, {"choice": ["<think>", "1"]}])
+def test_a_format_that_only_might_begin_like_a_thought_follows_the_reasoning(qwen, outputs):
+    assert both_ways(qwen, "<think>a</think>\n\n1", structured_outputs=outputs) == ("a", "1", [], "stop")
+
+
 def test_the_sdk_assembles_streamed_calls_for_each_choice(qwen):
     body = {"model": "scripted", "messages": saying(f"{call('A')}\n{call('B')}"), "tools": [tool(strict=True)], "n": 2}
     with qwen.client.chat.completions.stream(**body) as stream:

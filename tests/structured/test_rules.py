@@ -261,6 +261,14 @@ def test_a_schema_is_checked_once(monkeypatch):
     assert asyncio.run(json_rule(record(once=SMALL), "field")) == first
 
 
+@pytest.mark.parametrize(
+    ("regex", "prefix"),
+    [("ab(c|d)", "ab"), ("abc?", "ab"), ("ab", "ab"), ("a?b", ""), ("", ""), ("é(你|好)", "é"), ("a{999}", "a" * 64)],
+)
+def test_a_rule_knows_how_every_match_begins(regex, prefix):
+    assert asyncio.run(regex_rule(regex, "field")).prefix == prefix
+
+
 def test_stop_ids_wait_until_the_text_is_whole():
     follower = Follower(regex_rule, "[ab]{2,3}", stop_ids=[EOS, CALL, ord("b")])
     assert follower.next(b"a") == {ord("a")}

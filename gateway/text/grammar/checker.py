@@ -24,6 +24,8 @@ CPU_SECONDS = 5
 MEMORY_BYTES = 1 << 30
 STACK_BYTES = 2 << 20  # well under that of a worker's thread, so what compiles here compiles there
 TRIAL_BYTES = 16
+PREFIX_BYTES = 64  # more than any marker that opens a thought
+ALLOWED = 200  # a token's entry in `compute_logit_bias`; the others have 0
 
 JSON_STYLE = {
     # Free whitespace lets a model that is unsure pad its answer up to `max_tokens`.
@@ -89,6 +91,21 @@ def _whole(grammar: str) -> str:
     return ""
 
 
+def _prefix(expression: str) -> str:
+    matcher, prefix = _matcher(expression), bytearray()
+    while len(prefix) < PREFIX_BYTES and not matcher.is_accepting():
+        bias = matcher.compute_logit_bias()[:255]
+        if bias.count(ALLOWED) != 1:
+            break
+        prefix.append(bias.index(ALLOWED))
+        matcher.consume_token(prefix[-1])
+    return prefix.decode(errors="ignore")
+
+
+def _matcher(expression: str) -> LLMatcher:
+    return LLMatcher(_BYTES, f"{OPTIONS}start: {expression}", log_level=0, limits=LIMITS)
+
+
 def _validate(grammar: str) -> list[str]:
     """Its warnings."""
     failed, messages = LLMatcher.validate_grammar_with_warnings(f"//\n{grammar}", limits=LIMITS)  # never its JSON form
@@ -99,12 +116,12 @@ def _validate(grammar: str) -> list[str]:
 
 
 def _tried(expression: str) -> str:
-    matcher = LLMatcher(_BYTES, f"{OPTIONS}start: {expression}", log_level=0, limits=LIMITS)
+    matcher = _matcher(expression)
     if matcher.is_error():
         raise Unenforceable(_brief(matcher.get_error()))
     step = 0
     while step < TRIAL_BYTES:  # some grammars compile, and pass a limit as soon as they are used
-        byte = matcher.compute_logit_bias().find(200, 0, 255)  # the first that is allowed
+        byte = matcher.compute_logit_bias().find(ALLOWED, 0, 255)
         if byte < 0 or not matcher.consume_token(byte):
             break
         step += 1
@@ -128,6 +145,7 @@ KINDS: dict[str, Callable[[Any], str]] = {
     "regex": _regex,
     "choice": _choice,
     "grammar": _grammar,
+    "prefix": _prefix,
     "whole": _whole,
 }
 

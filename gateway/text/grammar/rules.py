@@ -26,6 +26,7 @@ ENTRY_BYTES = 256  # what a cache entry takes besides its text
 @dataclass(frozen=True)
 class Rule:
     expression: str  # can stand on a rule's right-hand side, and needs no other definition
+    prefix: str = ""  # text with which every match begins, up to a few dozen bytes; not worked out for JSON
 
 
 async def json_rule(schema: dict[str, Any], param: str) -> Rule:
@@ -34,16 +35,21 @@ async def json_rule(schema: dict[str, Any], param: str) -> Rule:
 
 
 async def regex_rule(regex: str, param: str) -> Rule:
-    return Rule(await _CHECKER.ask("regex", regex, param))
+    return await _text_rule("regex", regex, param)
 
 
 async def choice_rule(choices: list[str], param: str) -> Rule:
-    return Rule(await _CHECKER.ask("choice", choices, param))
+    return await _text_rule("choice", choices, param)
 
 
 async def grammar_rule(grammar: str, param: str) -> Rule:
     """From a client's grammar, in GBNF or Lark."""
-    return Rule(await _CHECKER.ask("grammar", grammar, param))
+    return await _text_rule("grammar", grammar, param)
+
+
+async def _text_rule(kind: str, source: Any, param: str) -> Rule:
+    expression = await _CHECKER.ask(kind, source, param)
+    return Rule(expression, await _CHECKER.ask("prefix", expression, param, MAX_COMPOSED))
 
 
 async def compose(

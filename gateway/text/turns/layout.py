@@ -52,14 +52,19 @@ class Layout:
         return self.style.calls.late_openers if self.tools and self.text == "free" else ()
 
 
-def thinking_after(prompt: list[int], style: Style, vocabulary: Vocabulary) -> Thinking:
-    """A template may open the reasoning itself, or turn it off by writing an empty one."""
+def thinking_after(prompt: list[int], style: Style, vocabulary: Vocabulary, prefix: str = "") -> Thinking:
+    """A template may open the reasoning itself, or turn it off by writing an empty one.
+
+    A format that must begin with `prefix` may spell out the thought too, and then it is all content.
+    """
     if style.thought is None:
         return "no"
     pieces = (style.marks.get(index) or vocabulary.pieces[index].decode(errors="replace") for index in prompt[-32:])
     tail = "".join(pieces).rstrip()
     if tail.endswith(style.thought.open.rstrip()):
         return "begun"
+    if prefix.startswith(style.thought.open):
+        return "no"
     # Where a turn is made of messages, what closes a thought also ends every prompt.
     return "no" if tail.endswith(style.thought.close) and not style.calls.text_openers else "maybe"
 
