@@ -8,7 +8,8 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs, ListReply, sigmoid
+from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs
+from gateway.api.encoders.outputs import ListReply, sigmoid
 from gateway.api.http import Call
 from gateway.api.replies import Json
 from gateway.errors import ApiError

@@ -6,7 +6,8 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs, ListReply
+from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs
+from gateway.api.encoders.outputs import ListReply
 from gateway.api.http import Call
 from gateway.errors import ApiError
 from gateway.inference import floats

@@ -1,15 +1,10 @@
-"""What the encoders' routes share: limits, truncation, and the way from texts to the model's outputs."""
+"""An encoder request's inputs: their limits, their truncation, and their way to the model."""
 
-import asyncio
-import math
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import Any
 
-import orjson
 from pydantic import Field
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 from gateway.api.http import Body, Call
 from gateway.errors import ApiError, context_exceeded
@@ -24,8 +19,6 @@ MAX_INPUTS = 2048
 MAX_TOKENS = 2**20
 MAX_TAGGED_TOKENS = 2**17  # each may become an entity
 MAX_NUMBERS = 2**22  # inputs times dimensions, or times labels
-
-CHUNK_BYTES = 2**16
 
 
 class EncoderOptions(Body):
@@ -106,26 +99,3 @@ class Inputs:
         """For a tokenizer that only the worker can run."""
         ask = partial(attempts.call, self._call.services.fleet, self.model.handshake.fingerprint, None, "/encode")
         return [Tokens(compact(await ask(EncodeRequest(text=text)))) for text in texts]
-
-
-class ListReply(Response):
-    """`head` with a `data` list that is written as it is made: as JSON, vectors take five times their own size."""
-
-    def __init__(self, head: dict[str, Any], data: Iterable[dict[str, Any]]) -> None:
-        self.head = head
-        self.data = data
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
-        chunk = bytearray(orjson.dumps(self.head).removesuffix(b"}") + b',"data":[')
-        for index, item in enumerate(self.data):
-            chunk += (b"," if index else b"") + orjson.dumps(item)
-            if len(chunk) > CHUNK_BYTES:
-                await send({"type": "http.response.body", "body": bytes(chunk), "more_body": True})
-                chunk.clear()
-                await asyncio.sleep(0)  # `send` gives way only to a slow reader
-        await send({"type": "http.response.body", "body": bytes(chunk + b"]}")})
-
-
-def sigmoid(logit: float) -> float:
-    return 1 / (1 + math.exp(min(-logit, 700)))  # past that, exp overflows

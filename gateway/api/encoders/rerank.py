@@ -5,7 +5,8 @@ from typing import Any
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs, sigmoid
+from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs
+from gateway.api.encoders.outputs import sigmoid
 from gateway.api.http import Call, json_reply
 from gateway.inference import floats
 
