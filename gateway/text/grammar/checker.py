@@ -87,6 +87,7 @@ def _from_gbnf(text: str) -> str:
 
 
 def _whole(grammar: str) -> str:
+    """A request's rules, put together, must still be within the limits."""
     _validate(grammar)
     return ""
 

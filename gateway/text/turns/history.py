@@ -14,7 +14,7 @@ Json = dict[str, Any]
 
 
 def fit(style: Style, messages: list[Json], tools: list[Json]) -> tuple[list[Json], Json]:
-    """The messages, and the template's further arguments."""
+    """The messages, and the further arguments of `apply_chat_template`, of which `tools` is one."""
     if not tools and not any(message["role"] == "tool" or "tool_calls" in message for message in messages):
         return messages, {}
     messages = _results_in_order(messages)
