@@ -84,6 +84,16 @@ def test_thinking_text_and_calls_come_out_as_blocks_and_go_back_in(qwen):
             assert count.input_tokens == expected
 
 
+def test_a_result_can_tell_its_failure_by_its_status(qwen):
+    def count(**fields):
+        result = {"type": "tool_result", "tool_use_id": "a", "content": "down", **fields}
+        messages = [{"role": "user", "content": "Hi"}, {"role": "user", "content": [result]}]
+        return qwen.http.post("/v1/messages/count_tokens", json={"messages": messages}).json()
+
+    assert count(status="failed") == count(content="Error: down") != count(status="completed") == count()
+    assert count(status="running")["error"]["param"] == "messages[1].content[0].status"
+
+
 def test_a_call_keeps_a_number_that_no_float_holds(qwen):
     text = '«<tool_call>\n{"name": "f", "arguments": {"x": 1e999}}\n</tool_call>»'
     reply = qwen.http.post("/v1/messages", json=ask(text, tools=[{"name": "f", "input_schema": {"type": "object"}}]))

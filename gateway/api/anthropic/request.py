@@ -42,6 +42,7 @@ class ContentBlock(Body):
     tool_use_id: str | None = None
     content: list[TextPart] = Field([], max_length=MAX_ITEMS)
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"  # "running" needs a tool that only Anthropic has
 
     _content = field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])(_as_blocks)
 
@@ -76,7 +77,8 @@ class Turn(Body):
                 transcript.call(block.id or "", block.name or "", orjson.dumps(block.input).decode())
             elif block.type == "tool_result":
                 text = "\n".join(each.text for each in block.content)
-                transcript.answer(block.tool_use_id or "", f"Error: {text}" if block.is_error else text)
+                failed = block.is_error or block.status == "failed"
+                transcript.answer(block.tool_use_id or "", f"Error: {text}" if failed else text)
 
 
 class MessagesTool(Body):
