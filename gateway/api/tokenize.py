@@ -6,10 +6,12 @@ from pydantic import Field
 from starlette.responses import Response
 
 from gateway.api import chat
+from gateway.api.access import permitted_names
 from gateway.api.http import Body, Call, json_reply
 from gateway.api.translation import parse_chat
+from gateway.caller import Key
 from gateway.errors import ApiError
-from gateway.fleet.fleet import ROUTE_OF, Model
+from gateway.fleet.fleet import ROUTE_OF, Fleet, Model
 
 MAX_TOKENS = 2**18  # or the model's context, if that is longer; a tokenizer takes 500 bytes for each while it works
 
@@ -78,8 +80,14 @@ async def tokenizer_info(call: Call) -> Response:
 
 async def _model(call: Call, name: str | None) -> Model:
     """Any model has a tokenizer. These routes' clients often name none, and then mean the one that generates."""
-    generates = any(each.handshake and each.handshake.task == "generate" for each in call.services.fleet.workers)
-    return await call.model(name, ["generate"] if name is None and generates else ROUTE_OF)
+    means_generator = name is None and may_generate(call.services.fleet, call.caller.key)
+    return await call.model(name, ["generate"] if means_generator else ROUTE_OF)
+
+
+def may_generate(fleet: Fleet, key: Key) -> bool:
+    names = set(permitted_names(fleet, key))
+    workers = (worker for worker in fleet.workers if not names.isdisjoint(worker.names))
+    return any(worker.handshake and worker.handshake.task == "generate" for worker in workers)
 
 
 async def _encode(model: Model, text: str, special: bool) -> list[int]:

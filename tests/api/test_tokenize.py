@@ -3,7 +3,12 @@
 import pytest
 from transformers import AutoTokenizer
 
+from gateway.api.tokenize import may_generate
+from gateway.caller import Key
+from gateway.fleet.fleet import Fleet
+from gateway.fleet.worker import Worker
 from tests.support.tokenizers import SMOL, sentencepiece_tokenizer
+from workers.protocol.messages import Handshake
 
 TEXTS = ["Hello there, world", "你好 🦙\n\n  the end ", ""]
 
@@ -47,3 +52,12 @@ def test_the_info_leads_to_the_special_ids_as_lm_eval_finds_them(pair):
 def test_a_text_may_be_longer_than_the_context(scripted):
     reply = scripted.post("/tokenize", prompt="b" * 50_000)
     assert reply["count"] == 50_002 > reply["max_model_len"]
+
+
+@pytest.mark.parametrize(("models", "expected"), [(None, True), ({"generate"}, True), ({"embed"}, False)])
+def test_a_generator_is_the_default_only_for_a_key_that_may_use_it(models, expected):
+    fleet = Fleet(1)
+    for task in ("embed", "generate"):
+        fleet.workers.append(Worker(task, [task]))
+        fleet.workers[-1].handshake = Handshake.model_construct(task=task)
+    assert may_generate(fleet, Key("ann", models=models)) == expected
