@@ -40,11 +40,9 @@ class Generation:
     ) -> None:
         self.model = model
         self.answers = answers
-        self._services = services
-        self._caller = caller
-        self._metrics = services.metrics
-        self._cache_key = cache_key
-        self._arrived = caller.arrived
+        self.services = services
+        self.caller = caller
+        self.cache_key = cache_key
         self._pending: dict[int, Delta] = {}  # for a slow reader, each answer's deltas merge into one
         self._news = asyncio.Event()
         self._unfinished = len(answers)
@@ -52,11 +50,11 @@ class Generation:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
-        self._caller.spend(prompt_tokens=self.usage.prompt_tokens)
+        self.caller.spend(prompt_tokens=self.usage.prompt_tokens)
         queue = iter(self.answers)
         self._tasks = [asyncio.create_task(self._work(queue)) for _ in range(min(len(self.answers), MAX_PARALLEL))]
         if further := len(self._tasks) - 1:
-            self._caller.held.enter_context(self._services.admission.hold(self.model.name, self._caller.key, further))
+            self.caller.held.enter_context(self.services.admission.hold(self.model.name, self.caller.key, further))
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -77,6 +75,17 @@ class Generation:
             completion_tokens=sum(len(answer.ids) for answer in self.answers),
             reasoning_tokens=sum(answer.reasoning_tokens for answer in self.answers),
         )
+
+    def add(self, delta: Delta) -> None:
+        if delta.finish:
+            self._unfinished -= 1
+            metrics = self.services.metrics
+            metrics.finished.labels(self.model.name, delta.finish).inc()
+            metrics.end_to_end.labels(self.model.name).observe(time.monotonic() - self.caller.arrived)
+        if delta:
+            if (earlier := self._pending.setdefault(delta.index, delta)) is not delta:
+                earlier.extend(delta)
+            self.wake()
 
     def wake(self) -> None:
         """Make `next` return, with or without news."""
@@ -103,66 +112,75 @@ class Generation:
     async def _work(self, queue: Iterator[Answer]) -> None:
         try:
             for answer in queue:
-                await self._run(answer)
+                await _Run(self, answer).to_the_end()
         except Exception as error:
             self._error = self._error or error
             self.wake()
 
-    async def _run(self, answer: Answer) -> None:
-        name, fingerprint = self.model.name, self.model.handshake.fingerprint
-        router, key, last = self._services.router, self._caller.key, self._arrived
-        prefix: list[int] = []
 
-        def take(event: Event) -> bool:
-            nonlocal last
-            now, begun = time.monotonic(), answer.begun
-            if not begun and "queue_seconds" in event:
-                self._metrics.first_token.labels(name).observe(now - last)
-                self._metrics.queued.labels(name).observe(event["queue_seconds"])
-                last = now
-            if (gaps := len(event["ids"]) - (not begun)) > 0:
-                self._metrics.between_tokens.observe(name, now - last, gaps)
-            last = now
-            if event["ids"] or "finish" in event:
-                attempts.made_progress()
-                self._caller.spend(completion_tokens=len(event["ids"]))
-                self._add(answer.take(event))
-            if "moved" in event and not answer.finish:
-                raise Drained("it is draining")
-            if "error" in event and not answer.finish:
-                raise ApiError(event["error"], status=500, code="generation_failed")
-            return answer.finish is not None
+class _Run:
+    """One answer, on as many workers as it takes."""
 
-        def choose(ready: list[Worker]) -> Worker:
-            nonlocal prefix
-            weighs = len(ready) > 1 and self._services.settings.routing == "prefix"
-            prefix = blocks(answer.request.prompt + answer.ids, key.cache_salt) if weighs else []
-            return router.choose(ready, prefix, self._cache_key if weighs else None)
+    def __init__(self, generation: Generation, answer: Answer) -> None:
+        self._generation = generation
+        self._answer = answer
+        self._services, self._caller, self._name = generation.services, generation.caller, generation.model.name
+        self._attempts = Attempts(self._services.fleet, generation.model.handshake.fingerprint, self._name)
+        self._last_event = self._caller.arrived
+        self._prefix: list[int] = []  # the router's names for what it has so far
 
-        async def generate(worker: Worker, client: WorkerClient) -> None:
-            terms = {"tenant": key.name, "weight": key.weight, "cache_salt": key.cache_salt, "alone": attempts.alone}
-            with router.sending(worker, prefix) as memory:
-                await client.generate(answer.remainder().model_copy(update=terms), take)
-            if prefix:  # a chat's next turn begins with this answer
-                memory.note(blocks(answer.request.prompt + answer.ids, key.cache_salt))
+    async def to_the_end(self) -> None:
+        with contextlib.suppress(WorkerLost):  # see `_on_loss`
+            await self._attempts.run(self._generate, self._choose, self._on_loss)
 
-        def lost(worker: Worker, error: WorkerLost) -> None:
-            if answer.finish:  # its last event came just as the worker was declared down
-                raise error
-            self._caller.failovers += 1
-            self._metrics.failovers.labels(name).inc()
-            self._services.handovers.append(Handover(time.time(), name, worker.id, len(answer.ids), str(error)))
-            log.info("Request %s left %s after %d tokens: %s", self._caller.id, worker.id, len(answer.ids), error)
+    def _choose(self, ready: list[Worker]) -> Worker:
+        by_cache = len(ready) > 1 and self._services.settings.routing == "prefix"
+        self._prefix = self._blocks() if by_cache else []
+        return self._services.router.choose(ready, self._prefix, self._generation.cache_key if by_cache else None)
 
-        attempts = Attempts(self._services.fleet, fingerprint, name)
-        with contextlib.suppress(WorkerLost):
-            await attempts.run(generate, choose, lost)
+    def _blocks(self) -> list[int]:
+        return blocks(self._answer.request.prompt + self._answer.ids, self._caller.key.cache_salt)
 
-    def _add(self, delta: Delta) -> None:
-        if delta.finish:
-            self._unfinished -= 1
-            self._metrics.finished.labels(self.model.name, delta.finish).inc()
-            self._metrics.end_to_end.labels(self.model.name).observe(time.monotonic() - self._arrived)
-        if delta:
-            self._pending.setdefault(delta.index, Delta(delta.index)).extend(delta)
-            self.wake()
+    async def _generate(self, worker: Worker, client: WorkerClient) -> None:
+        request = self._answer.remainder()
+        if self._attempts.alone:
+            request = request.model_copy(update={"alone": True})
+        with self._services.router.sending(worker, self._prefix) as memory:
+            await client.generate(request, self._take)
+        if self._prefix:  # a chat's next turn begins with this answer
+            memory.note(self._blocks())
+
+    def _take(self, event: Event) -> bool:
+        """Returns whether the answer is whole."""
+        answer = self._answer
+        self._measure(event)
+        if event["ids"] or "finish" in event:
+            self._attempts.made_progress()
+            self._caller.spend(completion_tokens=len(event["ids"]))
+            self._generation.add(answer.take(event))
+        if answer.finish:
+            return True
+        if "moved" in event:
+            raise Drained("it is draining")
+        if "error" in event:
+            raise ApiError(event["error"], status=500, code="generation_failed")
+        return False
+
+    def _measure(self, event: Event) -> None:
+        metrics, now, is_first = self._services.metrics, time.monotonic(), not self._answer.begun
+        if is_first and "queue_seconds" in event:
+            metrics.first_token.labels(self._name).observe(now - self._last_event)
+            metrics.queued.labels(self._name).observe(event["queue_seconds"])
+            self._last_event = now
+        if (gaps := len(event["ids"]) - is_first) > 0:
+            metrics.between_tokens.observe(self._name, now - self._last_event, gaps)
+        self._last_event = now
+
+    def _on_loss(self, worker: Worker, error: WorkerLost) -> None:
+        if self._answer.finish:  # its last event came just as the worker was declared down, so don't try another
+            raise error
+        tokens = len(self._answer.ids)
+        self._caller.failovers += 1
+        self._services.metrics.failovers.labels(self._name).inc()
+        self._services.handovers.append(Handover(time.time(), self._name, worker.id, tokens, str(error)))
+        log.info("Request %s left %s after %d tokens: %s", self._caller.id, worker.id, tokens, error)

@@ -70,7 +70,7 @@ def prepare(
     """Check all that can be refused, so that no error has to follow a 200. `param` is the prompt's field."""
     if len(prompts) * options.n > MAX_ANSWERS:
         raise ApiError(f"A request may have at most {MAX_ANSWERS} choices in all. Split it.", param)
-    vocabulary = model.tokenizer.vocabulary
+    vocabulary, key = model.tokenizer.vocabulary, call.caller.key
     formatted = grammar is not None and (layout is None or layout.text == "format")
     stop_ids = _stop_ids(model, options, layout, formatted)
     stops = [] if formatted else options.stop  # they name special tokens, whose spelling a valid answer may hold
@@ -92,6 +92,9 @@ def prepare(
             score_prompt=echo is not None and logprobs is not None,
             fingerprint=model.handshake.fingerprint,
             grammar=grammar,
+            tenant=key.name,
+            weight=key.weight,
+            cache_salt=key.cache_salt,
         )
         follows_text = continues_text and not vocabulary.special.issuperset(prompt)
         for choice in range(options.n):
