@@ -20,6 +20,7 @@ from workers.protocol.transport import EventStream, Write
 Json = dict[str, Any]
 
 KEEP_ALIVE_SECONDS = 5.0  # proxies close idle streams
+MANY_LOGPROBS = 256  # a reply with more is built in a thread, so that streams go on
 _LINE_BREAKS = re.compile(b"\xc2\x85|\xe2\x80[\xa8\xa9]")  # legal in JSON, but some clients split lines at them
 _DONE = b"data: [DONE]\n\n"
 
@@ -37,7 +38,12 @@ def envelope(kind: str, reply_id: str, generation: Generation) -> Json:
 async def plain_reply(generation: Generation, head: Json, choice: Callable[[Delta], Json]) -> Response:
     async with generation:
         answers = await generation.collect()
-    return json_reply(head | {"choices": [choice(answer) for answer in answers], "usage": _usage(generation)})
+
+    def reply() -> Response:
+        return json_reply(head | {"choices": [choice(answer) for answer in answers], "usage": _usage(generation)})
+
+    is_large = sum(len(answer.tokens) for answer in answers) > MANY_LOGPROBS
+    return await asyncio.to_thread(reply) if is_large else reply()
 
 
 def streamed_reply(

@@ -187,3 +187,11 @@ def test_a_stop_string_that_spells_a_special_token_stops_at_it(scripted):
 def test_a_trailing_slash_changes_nothing(scripted):
     assert scripted.http.get("/v1/models/").json()["object"] == "list"
     assert scripted.post(f"{CHAT}/", messages=[user("«a»")])["choices"][0]["message"]["content"] == "a"
+
+
+def test_a_reply_with_very_many_logprobs_equals_its_stream(scripted):
+    body = {"prompt": "count", "max_tokens": 600, "logprobs": 1}
+    (plain,) = scripted.post(COMPLETIONS, **body)["choices"]
+    parts = [chunk["choices"][0]["logprobs"] for chunk in scripted.stream(COMPLETIONS, **body)]
+    assert len(plain["logprobs"]["tokens"]) == 600
+    assert plain["logprobs"] == {name: [each for part in parts for each in part[name]] for name in parts[0]}
