@@ -43,10 +43,6 @@ class App:
         await self._router(scope, receive, send)
 
 
-def create_app(services: Services) -> App:
-    return App(services)
-
-
 async def _not_found(call: Call) -> Response:
     paths = ", ".join(dict.fromkeys(route.path.replace(":path", "") for route in ROUTES))
     raise ApiError(f"There is no such route. A client's base URL ends in /v1. The routes are: {paths}.", status=404)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import uvicorn
 
-from gateway.app import create_app
+from gateway.app import App
 from gateway.config import ServerSettings
 from gateway.fleet.fleet import Fleet
 from gateway.reload import Reloader, Staff
@@ -52,7 +52,7 @@ def run(read: Callable[[], tuple[ServerSettings, T]], hire: Callable[[T, Service
 
 
 async def _serve(services: Services, listener: socket.socket, staff: Staff[T], reloader: Reloader[T]) -> int:
-    shutdown = Shutdown(services, create_app(services))
+    shutdown = Shutdown(services, App(services))
     server = http_server(shutdown, grace=LAST_WORDS_SECONDS)
     server.capture_signals = contextlib.nullcontext  # type: ignore[assignment]  # it would stop listening at once
     for number in (signal.SIGTERM, signal.SIGINT):

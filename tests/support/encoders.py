@@ -7,7 +7,7 @@ import httpx
 import torch
 import transformers
 
-from gateway.app import create_app
+from gateway.app import App
 from gateway.config import ServerSettings
 from gateway.fleet.client import WorkerClient
 from gateway.fleet.worker import Worker
@@ -50,7 +50,7 @@ async def _post(service, path, body):
     services = Services(ServerSettings(worker_timeout=60))
     fleet, monitor = services.fleet, services.monitor
     fleet.workers.append(Worker("worker-0"))
-    app = create_app(services)
+    app = App(services)
 
     async def step():
         while True:

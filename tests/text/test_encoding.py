@@ -1,13 +1,19 @@
 """A prompt far past the context is refused without being tokenised whole, which would take gigabytes."""
 
+import asyncio
+import threading
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.text.tokenizer import Tokenizer
 from tests.support.tokenizers import sentencepiece_tokenizer
 from workers.protocol import encoding
 from workers.protocol.encoding import PIECE, EncodeError, encode
 from workers.protocol.messages import EncodeRequest
+from workers.protocol.settings import ModelSettings
+from workers.tokenizer import describe
 
 TOKENIZER = sentencepiece_tokenizer()
 HUGE = "word " * 400_000
@@ -45,3 +51,25 @@ def test_a_chat_has_the_ids_that_transformers_gives_when_it_sanitises(texts):
     messages = [{"role": "user", "content": text} for text in texts]
     expected = TOKENIZER.apply_chat_template(messages, sanitize_control_tokens=True, return_dict=False)
     assert encode(TOKENIZER, EncodeRequest(messages=messages)) == expected
+
+
+def call_with(arguments):
+    return [{"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+
+
+@pytest.mark.parametrize(
+    "messages, template_kwargs, thread",
+    [
+        ([{"role": "user", "content": "Hello"}], {}, "MainThread"),
+        ([{"role": "user", "content": "Hello"}], {"rounds": 10**9}, "tokenize_"),
+        ([{"role": "user", "content": HUGE[:3000]}], {}, "tokenize_"),
+        ([{"role": "user", "content": ""}] * 1000, {}, "tokenize-long"),
+        (call_with({"numbers": [1] * 5000}), {}, "tokenize-long"),
+        (call_with({"lists": [[]] * 5000}), {}, "tokenize-long"),
+    ],
+)
+def test_only_a_tiny_chat_is_tokenised_on_the_event_loop(messages, template_kwargs, thread, monkeypatch):
+    tokenizer = Tokenizer(describe(TOKENIZER, ModelSettings()), len(TOKENIZER), None)
+    monkeypatch.setattr("gateway.text.tokenizer.encode", lambda *_: [threading.current_thread().name])
+    (name,) = asyncio.run(tokenizer.encode_chat(messages, template_kwargs))
+    assert name.startswith(thread)

@@ -20,8 +20,9 @@ class EncodeError(Exception):
         self.code = code
 
 
-def is_long(request: EncodeRequest) -> bool:
-    return len(request.text) + len(_clients_text(request)) > PIECE
+def size(request: EncodeRequest) -> int:
+    """About how many characters the client gave a template to print."""
+    return len(request.text) + sum(len(value) if isinstance(value, str) else 8 for value in _clients_values(request))
 
 
 def encode(tokenizer: Any, request: EncodeRequest) -> list[int]:
@@ -75,15 +76,18 @@ def _encode_text(tokenizer: Any, text: str) -> list[int]:
 
 
 def _clients_text(request: EncodeRequest) -> str:
-    """Every string that a template could print."""
-    strings, pending = [], [request.messages, request.template_kwargs]
-    while pending:
-        value: Any = pending.pop()
-        if isinstance(value, str):
-            strings.append(value)
-        elif isinstance(value, dict | list):
-            pending += [*value, *value.values()] if isinstance(value, dict) else value
-    return "\0".join(strings)
+    return "\0".join(value for value in _clients_values(request) if isinstance(value, str))
+
+
+def _clients_values(request: EncodeRequest) -> list[Any]:
+    """All that a template could print, at any depth, keys included."""
+    values: list[Any] = [request.messages, request.template_kwargs]
+    for value in values:  # which grows
+        if isinstance(value, dict):
+            values += [*value, *value.values()]
+        elif isinstance(value, list):
+            values += value
+    return values
 
 
 @lru_cache(maxsize=32)
@@ -103,6 +107,7 @@ def _render(tokenizer: Any, request: EncodeRequest, **options: Any) -> Any:
         raise EncodeError(f"The model's chat template refused these messages: {error}", "messages") from error
 
 
+@lru_cache(maxsize=32)
 def _reserved(tokenizer: Any) -> set[str]:
     """Names that would reach transformers as arguments, such as `chat_template`, instead of the template."""
     parameters = inspect.signature(tokenizer.apply_chat_template).parameters
