@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import logging
 import os
 
 from gateway.caller import Key
@@ -10,10 +9,7 @@ from gateway.config import KeySettings, ServerSettings
 from gateway.errors import ApiError
 from gateway.rates import Quota
 from workers.protocol.errors import StartupError
-from workers.protocol.logs import set_log_format
 from workers.protocol.transport import clean_secret, is_loopback
-
-log = logging.getLogger("baton")
 
 Headers = dict[bytes, bytes]
 
@@ -51,9 +47,6 @@ class Keys:
         self._admin = self._keys[-1][1] if admin else None
         self._host, self.loopback, self.keyless = host, is_loopback(host), not entries
         self._local_admin = self.keyless and self.loopback and not admin and not settings.allowed_hosts
-        set_log_format(settings.log_format)
-        if self.keyless and not self.loopback:
-            log.warning("There is no API key, so anyone who can reach %s can use this server.", host)
 
     def identify(self, headers: Headers) -> Key:
         if self.keyless:

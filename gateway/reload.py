@@ -12,7 +12,6 @@ from gateway.fleet.progress import say
 from gateway.services import Services
 from gateway.tasks import cancel
 from workers.protocol.errors import StartupError
-from workers.protocol.logs import set_log_format
 
 log = logging.getLogger("baton")
 
@@ -87,10 +86,7 @@ class Reloader(Generic[T]):
                 raise StartupError(
                     f"`{name}` can't change while the server runs. Set it back to {getattr(old, name)!r}, or restart."
                 )
-        try:
-            Keys().update(new)
-        finally:
-            set_log_format(old.log_format)  # which that has changed
+        Keys().update(new)
 
 
 def summary(outcome: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """What lives as long as the gateway, and is shared by its requests."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -13,6 +14,9 @@ from gateway.fleet.health import Monitor
 from gateway.fleet.routing import Router
 from gateway.metrics import Metrics
 from gateway.store import Store
+from workers.protocol.logs import set_log_format
+
+log = logging.getLogger("baton")
 
 
 class Handover(NamedTuple):
@@ -43,6 +47,9 @@ class Services:
     def apply(self, settings: ServerSettings) -> None:
         """Take new settings. Requests read `settings` as they need them."""
         self.keys.update(settings)  # first, since it may refuse them
+        set_log_format(settings.log_format)
+        if self.keys.keyless and not self.keys.loopback:
+            log.warning("There is no API key, so anyone who can reach %s can use this server.", settings.host)
         self.settings = settings
         self.admission.max_queue = settings.max_queue
         self.fleet.patience, self.monitor.timeout = settings.failover_timeout, settings.worker_timeout
