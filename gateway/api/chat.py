@@ -7,6 +7,7 @@ from starlette.responses import Response
 
 from gateway.api.chat_messages import Message
 from gateway.api.http import Call
+from gateway.api.limits import MAX_ITEMS
 from gateway.api.options import Options, prepare
 from gateway.api.replies import Json, envelope, plain_reply, streamed_reply, token_logprobs
 from gateway.api.structured import answer_rule
@@ -23,7 +24,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ChatRequest(Options, Tools):
-    messages: list[Message] = Field(min_length=1, max_length=16384)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_ITEMS)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -54,6 +55,10 @@ class ChatRequest(Options, Tools):
             raise ValueError("Baton only generates text, and does not support this; leave it out")
         return value
 
+    @property
+    def length_field(self) -> str:
+        return "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+
 
 async def render(call: Call, body: ChatRequest) -> tuple[Model, list[int]]:
     """The model and the prompt that a chat comes to."""
@@ -80,7 +85,6 @@ async def start(call: Call, body: ChatRequest) -> Generation:
         raise ApiError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
     model, prompt = await render(call, body)
     layout, grammar = await _constrain(body, model, prompt)
-    body.max_tokens = body.max_completion_tokens or body.max_tokens
     if model.tokenizer.turn_end and not body.ignore_eos and layout.text == "free":
         body.stop = [*body.stop, model.tokenizer.turn_end]
     logprobs = body.top_logprobs if body.logprobs else None
@@ -92,17 +96,20 @@ async def _constrain(body: ChatRequest, model: Model, prompt: list[int]) -> tupl
     style, vocabulary = model.tokenizer.style, model.tokenizer.vocabulary
     mode, allowed = body.choice()
     answer = await answer_rule(body)
+    only_calls = mode in ("required", "function")
+    if only_calls:
+        answer = None  # it had to be valid, but there is no text for it to shape
     layout = Layout(
         style,
         thinking_after(prompt, style, vocabulary, answer.prefix if answer else ""),
-        text="none" if mode in ("required", "function") else "format" if answer else "free",
+        text="none" if only_calls else "format" if answer else "free",
         tools=tuple(body.tools[at].function.name for at in allowed),
         parallel=body.parallel_tool_calls and mode != "function",
     )
     if not body.tools and answer is None:
         return layout, None
     rules = {f"tool_{number}": await body.tools[at].function.rule(at) for number, at in enumerate(allowed)}
-    if answer and layout.text == "format":
+    if answer:
         rules["format"] = answer
     return layout, await compose(lark(layout), rules, vocabulary, "tools" if body.tools else "response_format")
 

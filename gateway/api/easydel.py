@@ -7,7 +7,8 @@ from starlette.responses import Response
 
 from gateway.api import chat
 from gateway.api.http import Call, json_reply
-from gateway.api.translation import MAX_ITEMS, Translated, own_names, parse_chat
+from gateway.api.limits import MAX_ITEMS
+from gateway.api.translation import Translated, own_names, parse_chat
 
 Pair = Annotated[list[str], Field(min_length=2, max_length=2)]  # what the user said, and what the assistant answered
 

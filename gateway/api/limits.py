@@ -11,6 +11,7 @@ from gateway.config import ServerSettings
 from gateway.errors import ApiError
 from workers.protocol.units import format_size
 
+MAX_ITEMS = 16384  # messages, or parts of one
 MAX_NESTING = 128
 MAX_VALUES = 2**18  # each costs time to validate; lists of token ids cost little, and don't count
 

@@ -1,5 +1,6 @@
 """The generation options that dialects share, and how they become a Generation."""
 
+import re
 import secrets
 from collections.abc import Collection
 from typing import Annotated, Any
@@ -19,6 +20,7 @@ from workers.protocol.messages import GenerateRequest, Sampling
 from workers.protocol.settings import SamplingFields
 
 MAX_ANSWERS = 2048  # prompts times `n`
+_INTEGER = re.compile("-?[0-9]{1,18}")  # `int` also takes "4_2", and other scripts' digits
 
 
 class StreamOptions(Body):
@@ -51,6 +53,11 @@ class Options(Sampled, StructuredOptions):
     def _as_list(cls, value: Any) -> Any:
         stops = [value] if isinstance(value, str) else value
         return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
+
+    @property
+    def length_field(self) -> str:
+        """The field that limits an answer's length."""
+        return "max_tokens"
 
 
 def prepare(
@@ -129,10 +136,9 @@ def _stop_ids(model: Model, options: Options, layout: Layout | None, formatted: 
 def _sampling(model: Model, options: Options) -> Sampling:
     values = model.handshake.sampling.model_dump(exclude_none=True)
     values |= {name: value for name in SamplingFields.model_fields if (value := getattr(options, name)) is not None}
-    try:
-        bias = {int(key): value for key, value in options.logit_bias.items()}
-    except ValueError:
-        raise ApiError('The keys of `logit_bias` must be token ids, like "42".', "logit_bias") from None
+    if not all(map(_INTEGER.fullmatch, options.logit_bias)):
+        raise ApiError('The keys of `logit_bias` must be token ids, like "42".', "logit_bias")
+    bias = {int(key): value for key, value in options.logit_bias.items()}
     _check_ids(model, bias, "logit_bias")
     # The seed is always chosen here, so that another worker can go on with the same answer.
     return Sampling(**values, logit_bias=bias, seed=secrets.randbits(63) if options.seed is None else options.seed)
@@ -140,7 +146,7 @@ def _sampling(model: Model, options: Options) -> Sampling:
 
 def _max_tokens(model: Model, options: Options, length: int, default: int | None, param: str) -> int:
     room = model.max_context - length
-    wanted = options.max_tokens
+    wanted: int | None = getattr(options, options.length_field)
     if room < (0 if wanted == 0 else 1):
         detail = f"the prompt has {length} tokens, which leaves no room for an answer. Shorten it."
         raise context_exceeded(model.max_context, detail, param)
@@ -149,7 +155,7 @@ def _max_tokens(model: Model, options: Options, length: int, default: int | None
     if wanted > room:
         detail = (
             f"you requested {length + wanted} tokens ({length} in the prompt, {wanted} for the answer). "
-            "Shorten the prompt or lower `max_tokens`."
+            f"Shorten the prompt or lower `{options.length_field}`."
         )
         raise context_exceeded(model.max_context, detail, param)
     if options.min_tokens > wanted:

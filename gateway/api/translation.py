@@ -15,8 +15,6 @@ from gateway.api.options import Sampled
 from gateway.api.replies import Json
 from gateway.errors import ApiError
 
-MAX_ITEMS = 16384  # messages, or parts of one
-
 
 class Translated(Sampled):
     """The fields that pass into the chat as they are."""

@@ -61,6 +61,7 @@ SHARED = [
     ({"logit_bias": {"-1": 1}}, "logit_bias"),
     ({"logit_bias": {str(VOCABULARY): 1}}, "logit_bias"),
     ({"logit_bias": {"cat": 1}}, "logit_bias"),
+    ({"logit_bias": {"4_2": 1}}, "logit_bias"),
     ({"logit_bias": {"5": 101}}, "logit_bias.5"),
     ({"stream_options": {"include_usage": "yes"}}, "stream_options.include_usage"),
     ({"response_format": {"type": "yaml"}}, "response_format.type"),
@@ -146,6 +147,8 @@ def test_a_bad_field_is_named(quick, path, fields, param):
 def test_an_errors_advice_names_the_dialects_own_field(quick):
     error = refusal(quick, quick.http.post(RESPONSES, json={"input": "a", "max_output_tokens": CONTEXT}))
     assert error["code"] == "context_length_exceeded" and "lower `max_output_tokens`" in error["message"]
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_completion_tokens": CONTEXT}
+    assert "lower `max_completion_tokens`" in refusal(quick, quick.http.post(CHAT, json=chat))["message"]
 
 
 @pytest.mark.parametrize("body", [b"", b"{", b"[]", b"null", b"\xff\xfe", b'{"temperature": NaN}', b"[" * 100_000])

@@ -105,6 +105,12 @@ def test_a_format_that_spells_out_the_thought_covers_the_whole_answer(qwen, outp
     assert both_ways(qwen, "<think>a</think>1", structured_outputs=outputs) == (None, "<think>a</think>1", [], "stop")
 
 
+def test_a_format_leaves_the_thought_before_a_required_call_alone(qwen):
+    options = {"tools": [tool()], "tool_choice": "required", "structured_outputs": {"regex": "<think>a</think>1"}}
+    reasoning, _, calls, _ = both_ways(qwen, f"<think>b</think>\n\n{call('Oslo')}", **options)
+    assert (reasoning, calls) == ("b", [("weather", '{"city": "Oslo"}')])
+
+
 @pytest.mark.parametrize("outputs", [{"regex": ".{1,20}"}, {"choice": ["<think>", "1"]}])
 def test_a_format_that_only_might_begin_like_a_thought_follows_the_reasoning(qwen, outputs):
     assert both_ways(qwen, "<think>a</think>\n\n1", structured_outputs=outputs) == ("a", "1", [], "stop")

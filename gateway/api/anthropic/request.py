@@ -7,8 +7,9 @@ from pydantic import Field, field_validator, model_validator
 
 from gateway.api.chat_messages import TextPart
 from gateway.api.http import Body
+from gateway.api.limits import MAX_ITEMS
 from gateway.api.replies import Json
-from gateway.api.translation import MAX_ITEMS, Transcript, Translated, require
+from gateway.api.translation import Transcript, Translated, require
 
 NAMES = {
     r"messages\S*": "messages",

@@ -8,11 +8,12 @@ from starlette.responses import Response
 
 from gateway.api import chat
 from gateway.api.http import Call, json_reply
+from gateway.api.limits import MAX_ITEMS
 from gateway.api.replies import Json
 from gateway.api.responses.items import Item
 from gateway.api.responses.reply import Reply
 from gateway.api.responses.request import NAMES, ResponseRequest
-from gateway.api.translation import MAX_ITEMS, own_names, parse_chat
+from gateway.api.translation import own_names, parse_chat
 from gateway.errors import ApiError
 from gateway.store import Stored
 

@@ -6,8 +6,9 @@ import orjson
 from pydantic import Field, field_validator, model_validator
 
 from gateway.api.http import Body
+from gateway.api.limits import MAX_ITEMS
 from gateway.api.replies import Json
-from gateway.api.translation import MAX_ITEMS, Transcript, require
+from gateway.api.translation import Transcript, require
 
 _NEEDS = {
     "message": ("role", "content"),

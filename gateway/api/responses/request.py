@@ -6,9 +6,10 @@ from pydantic import Field, field_validator, model_validator
 
 from gateway.api.chat import Effort
 from gateway.api.http import Body
+from gateway.api.limits import MAX_ITEMS
 from gateway.api.replies import Json
 from gateway.api.responses.items import Item, as_messages
-from gateway.api.translation import MAX_ITEMS, Translated, require
+from gateway.api.translation import Translated, require
 
 NAMES = {
     r"messages\S*": "input",
