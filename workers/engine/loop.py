@@ -21,11 +21,11 @@ class Runner(Protocol):
 
 
 Wait = Callable[[], list[Result]]
-Launch = Callable[[list[Chunk]], Wait]  # queues a step, and returns the way to wait for it
+Launcher = Callable[[list[Chunk]], Wait]  # queues a step, and returns the way to wait for it
 
 
 class Engine(StepLoop):
-    def __init__(self, scheduler: Scheduler, runner: Runner, launch: Launch | None = None) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, launch: Launcher | None = None) -> None:
         """With `launch`, each step is prepared and queued while the device still works on the one before."""
         super().__init__()
         self.launch = launch
