@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 
 from workers import remote_code
 from workers.devices.budget import budget
@@ -47,6 +47,7 @@ class Skeleton:
             with init_empty_weights():
                 self.model = self.auto_class.from_config(self.config, dtype=torch.float32, trust_remote_code=trust)
             self.model.tie_weights()
+            self._untied = _untie_head(self.model, folder)
         except StartupError:
             raise
         except Exception as error:
@@ -130,6 +131,8 @@ class Skeleton:
                     tied.append((str(id(tensor)), size))
                 else:
                     own += shrunk.get(path, size)
+                if id(tensor) in self._untied:  # loading compares the two, so neither can go to disk alone
+                    tied.append(("untied", 0))
             learnt = any(isinstance(tensor, nn.Parameter) for tensor in tensors.values())
             parts.append(Part(name, own, layer, token_bytes.get(name, 0), tuple(tied), learnt))
         return tuple(parts)
@@ -147,7 +150,10 @@ class Skeleton:
         if latent := getattr(text, "kv_lora_rank", None):
             size = (latent + getattr(text, "qk_rope_head_dim", 0)) * itemsize
         kinds = dict(zip(decoder, getattr(text, "layer_types", None) or [], strict=False))
-        return {name: size for name in decoder if not NO_KV.search(kinds.get(name, ""))}
+        sizes = {name: size for name in decoder if not NO_KV.search(kinds.get(name, ""))}
+        if self.config.is_encoder_decoder and sizes:  # the encoder's output is kept too
+            sizes[next(iter(sizes))] += text.hidden_size * itemsize
+        return sizes
 
 
 def tensors_of(module: nn.Module, prefix: str = "", recurse: bool = True) -> dict[str, Tensor]:
@@ -168,6 +174,19 @@ def _walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, dict[str, Te
             yield from _walk(child, name)
         else:
             yield name, tensors_of(child, name), is_stack
+
+
+def _untie_head(model: Any, folder: Path) -> set[int]:
+    """T5's kin are always built tied, and untied on loading if the checkpoint has a head. Returns both tensors' ids."""
+    stated, _ = PreTrainedConfig.get_config_dict(folder)
+    # When transformers saves such a config again, it moves the first of these to the second.
+    has_head = stated.get("tie_word_embeddings") is False or stated.get("scale_decoder_outputs") is False
+    if not (has_head and getattr(model.config, "tie_word_embeddings", False)):
+        return set()
+    if (head := model.get_output_embeddings()) is None:
+        return set()
+    shared, head.weight = head.weight, nn.Parameter(torch.empty_like(head.weight))
+    return {id(shared), id(head.weight)}
 
 
 def _bits(config: dict[str, Any]) -> float:
