@@ -125,7 +125,8 @@ class _Run:
         self._generation = generation
         self._answer = answer
         self._services, self._caller, self._name = generation.services, generation.caller, generation.model.name
-        self._attempts = Attempts(self._services.fleet, generation.model.handshake.fingerprint, self._name)
+        tokens = len(answer.request.prompt) + answer.request.max_tokens
+        self._attempts = Attempts(self._services.fleet, generation.model.handshake.fingerprint, self._name, tokens)
         self._last_event = self._caller.arrived
         self._prefix: list[int] = []  # the router's names for what it has so far
 

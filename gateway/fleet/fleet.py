@@ -125,9 +125,6 @@ class Fleet:
         began = time.monotonic()
         while not self._closed:
             if ready := self._usable(fingerprint, name, tokens):
-                if any(worker.leaving for worker in ready):  # perhaps for one with a shorter context
-                    context = self._holds.context(fingerprint, name)
-                    ready = [worker for worker in ready if worker.max_context >= context] or ready
                 return [worker for worker in ready if worker.serving] or ready
             began = await self._wait(name, began)
         raise _stopping()

@@ -202,6 +202,31 @@ def test_a_twin_with_too_short_a_context_is_passed_over_even_when_it_is_the_only
     asyncio.run(main())
 
 
+@pytest.mark.parametrize(("max_tokens", "chosen"), [(3, "short"), (4, "long")])
+def test_an_answer_moves_only_to_a_twin_that_can_hold_all_of_it(max_tokens, chosen):
+    def worker(name, context):
+        async def generate(request, take):
+            used.append(name)
+            if name == "first":
+                worker("short", 4), worker("long", 5)
+                raise WorkerLost
+            take({"ids": [1], "finish": "length"})
+
+        add(services.fleet, name, client=SimpleNamespace(generate=generate), context=context)
+
+    async def main():
+        async with Generation(services, Caller(), services.fleet.model("model"), [answer], None) as generation:
+            await generation.collect()
+
+    services, used = Services(ServerSettings()), []
+    services.router.choose = lambda ready, *_: ready[0]
+    worker("first", 9)
+    vocabulary = Vocabulary(SimpleNamespace(pieces=["a", "b"], special_ids=[], strips_space=False), 9)
+    answer = Answer(0, GenerateRequest(prompt=[0], max_tokens=max_tokens), Decoder(vocabulary), [])
+    asyncio.run(main())
+    assert used == ["first", chosen]
+
+
 def test_a_request_that_waits_for_a_worker_takes_the_weights_that_come_back():
     async def main():
         fleet = Fleet(60)
