@@ -19,8 +19,8 @@ from workers.app import WorkerApp
 from workers.main import start
 from workers.plan import replan
 from workers.protocol.errors import StartupError
+from workers.protocol.launch import Launch, PlanRequest
 from workers.protocol.logs import configure_logging
-from workers.protocol.settings import Launch, PlanRequest
 from workers.protocol.transport import listen
 
 PR_SET_PDEATHSIG = 1

@@ -16,7 +16,8 @@ from workers.devices.report import offload_warning, shortage
 from workers.devices.shape import summarise, weight_bytes
 from workers.plan import plan
 from workers.protocol.errors import StartupError
-from workers.protocol.settings import Launch, ModelSettings
+from workers.protocol.launch import Launch
+from workers.protocol.settings import ModelSettings
 from workers.protocol.units import format_size
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from pathlib import Path
 from huggingface_hub import HfApi, errors, snapshot_download
 
 from workers.protocol.errors import StartupError
-from workers.protocol.settings import Launch, ModelSettings
+from workers.protocol.launch import Launch
+from workers.protocol.settings import ModelSettings
 
 log = logging.getLogger("baton")
 

@@ -19,7 +19,8 @@ from workers.engine.stepping import StepLoop
 from workers.protocol.draining import ABANDON_SECONDS
 from workers.protocol.errors import StartupError
 from workers.protocol.heap import trim_heap
-from workers.protocol.settings import Launch, ModelSettings
+from workers.protocol.launch import Launch
+from workers.protocol.settings import ModelSettings
 from workers.protocol.transport import http_server, is_loopback, listen, run_loop
 
 log = logging.getLogger("baton")

@@ -9,8 +9,9 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from workers.protocol.errors import StartupError
+from workers.protocol.launch import Launch
 from workers.protocol.messages import TokenizerInfo
-from workers.protocol.settings import Launch, ModelSettings
+from workers.protocol.settings import ModelSettings
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 

@@ -68,7 +68,7 @@ async def render(call: Call, body: ChatRequest) -> tuple[Model, list[int]]:
     if "tools" in body.chat_template_kwargs:
         raise ApiError("chat_template_kwargs may not set 'tools'; use `tools`.", "chat_template_kwargs")
     mode, _ = body.choice()
-    model = await call.model(body.model, ["generate"])
+    model = await call.admit(body.model, ["generate"])
     tokenizer, style = model.tokenizer, model.tokenizer.style
     tools = [] if mode == "none" else [tool.function.for_template() for tool in body.tools]
     messages, arguments = fit(style, [message.for_template() for message in body.messages], tools)

@@ -44,7 +44,7 @@ async def completions(call: Call) -> Response:
         raise ApiError("`suffix` is not supported. Write the model's own infill format in `prompt`.", "suffix")
     if body.best_of not in (None, body.n):
         raise ApiError("`best_of` is not supported. Use `n` with `logprobs`, and choose yourself.", "best_of")
-    model = await call.model(body.model, ["generate"])
+    model = await call.admit(body.model, ["generate"])
     if body.echo and body.logprobs is not None and not model.handshake.continues_prompt:
         raise ApiError("An encoder-decoder gives its prompt no logprobs. Leave out `echo` or `logprobs`.", "echo")
     prompts = await _encode(model, body.prompt)

@@ -66,8 +66,8 @@ class Call:
     def id(self) -> str:
         return self.caller.id
 
-    async def model(self, name: str | None, tasks: Collection[Task]) -> Model:
-        """The model that the request asks for, once one of its workers is ready. Its key must allow it."""
+    async def admit(self, name: str | None, tasks: Collection[Task]) -> Model:
+        """Take a place in the queue of the model that is asked for, and return it once one of its workers is ready."""
         caller, fleet = self.caller, self.services.fleet
         find = partial(find_model, fleet, caller.key, name, tasks)
         model = find()

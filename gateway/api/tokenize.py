@@ -81,7 +81,7 @@ async def tokenizer_info(call: Call) -> Response:
 async def _model(call: Call, name: str | None) -> Model:
     """Any model has a tokenizer. These routes' clients often name none, and then mean the one that generates."""
     means_generator = name is None and may_generate(call.services.fleet, call.caller.key)
-    return await call.model(name, ["generate"] if means_generator else ROUTE_OF)
+    return await call.admit(name, ["generate"] if means_generator else ROUTE_OF)
 
 
 def may_generate(fleet: Fleet, key: Key) -> bool:

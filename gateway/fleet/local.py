@@ -18,7 +18,8 @@ from gateway.fleet.health import Monitor
 from gateway.fleet.worker import Worker
 from gateway.tasks import cancel, race, until
 from workers.protocol.errors import StartupError
-from workers.protocol.settings import Footprint, Launch, ModelSettings, Plan, PlanRequest
+from workers.protocol.launch import Footprint, Launch, Plan, PlanRequest
+from workers.protocol.settings import ModelSettings
 
 log = logging.getLogger("baton")
 

@@ -15,7 +15,8 @@ from gateway.fleet.progress import say
 from gateway.fleet.room import Room, held
 from gateway.fleet.swap import Swap
 from gateway.fleet.worker import Worker
-from workers.protocol.settings import ModelSettings, PlanRequest
+from workers.protocol.launch import PlanRequest
+from workers.protocol.settings import ModelSettings
 
 MODEL_FILES = (".safetensors", ".bin", ".json", ".model", ".jinja", ".txt", ".py")
 

@@ -17,7 +17,7 @@ from gateway.fleet.room import Room, held
 from gateway.fleet.worker import Worker
 from gateway.tasks import until
 from workers.protocol.errors import StartupError
-from workers.protocol.settings import Footprint
+from workers.protocol.launch import Footprint
 
 
 class Start(Protocol):

@@ -14,8 +14,9 @@ from gateway.fleet.worker import Worker
 from gateway.metrics import Metrics
 from tests.support.servers import eventually
 from workers.devices import usage
+from workers.protocol.launch import Launch
 from workers.protocol.messages import DeviceUse
-from workers.protocol.settings import Launch, ModelSettings
+from workers.protocol.settings import ModelSettings
 
 
 @pytest.fixture

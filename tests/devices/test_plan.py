@@ -14,7 +14,8 @@ from workers.devices import drivers, host, inventory, visibility
 from workers.devices.drivers import Card
 from workers.plan import plan
 from workers.protocol.errors import StartupError
-from workers.protocol.settings import Launch, ModelSettings
+from workers.protocol.launch import Launch
+from workers.protocol.settings import ModelSettings
 
 CUDA, HIP, MASK, SELECTOR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"
 

@@ -8,7 +8,8 @@ from tests.support.devices import GIB, describe_machine, save_config
 from workers import hub
 from workers.devices import inventory
 from workers.plan import replan
-from workers.protocol.settings import ModelSettings, PlanRequest
+from workers.protocol.launch import PlanRequest
+from workers.protocol.settings import ModelSettings
 
 HELD = {"cuda:0": 35 * GIB, "cuda:1": 35 * GIB}
 

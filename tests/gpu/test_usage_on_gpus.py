@@ -3,7 +3,8 @@ import torch
 
 from tests.support.servers import eventually
 from workers.devices.usage import Usage
-from workers.protocol.settings import Launch, ModelSettings
+from workers.protocol.launch import Launch
+from workers.protocol.settings import ModelSettings
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 

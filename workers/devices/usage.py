@@ -9,8 +9,8 @@ from functools import cache, partial
 from typing import Any, TypeVar
 
 from workers.devices import host
+from workers.protocol.launch import Launch
 from workers.protocol.messages import DeviceUse
-from workers.protocol.settings import Launch
 
 log = logging.getLogger("baton")
 

@@ -17,8 +17,9 @@ from workers.model.loading.quantize import stored_bytes
 from workers.model.native.linear import packed_bytes
 from workers.model.runners import build_engine
 from workers.protocol.errors import StartupError
+from workers.protocol.launch import Launch
 from workers.protocol.messages import Handshake
-from workers.protocol.settings import Launch, ModelSettings, SamplingDefaults
+from workers.protocol.settings import ModelSettings, SamplingDefaults
 from workers.tokenizer import describe, load_tokenizer
 
 

@@ -9,7 +9,8 @@ from workers.plan.draft import Model, Worker
 from workers.plan.groups import check_devices, choose_groups
 from workers.plan.launches import make_launches
 from workers.plan.memory import footprint, share_memory
-from workers.protocol.settings import Launch, ModelSettings, Plan, PlanRequest
+from workers.protocol.launch import Launch, Plan, PlanRequest
+from workers.protocol.settings import ModelSettings
 
 
 def plan(models: list[ModelSettings], alone: bool = False, weights: bool = True) -> list[Launch]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from workers.devices import host, inventory, visibility
 from workers.plan.draft import Worker
-from workers.protocol.settings import Launch
+from workers.protocol.launch import Launch
 
 
 def make_launches(workers: list[Worker], alone: bool) -> list[Launch]:

@@ -5,7 +5,8 @@ from workers.devices.inventory import Device
 from workers.devices.machine import Machine
 from workers.devices.shape import weight_bytes
 from workers.plan.draft import Worker
-from workers.protocol.settings import Footprint, ModelSettings
+from workers.protocol.launch import Footprint
+from workers.protocol.settings import ModelSettings
 
 PROCESS_BYTES = 2**30  # what a worker takes of a device besides its model, roughly
 

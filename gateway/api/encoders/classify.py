@@ -31,7 +31,7 @@ class ClassifyRequest(EncoderOptions):
 
 async def classify(call: Call) -> Response:
     body = call.parse(ClassifyRequest)
-    model = await call.model(body.model, ["classify", "tag"])
+    model = await call.admit(body.model, ["classify", "tag"])
     inputs = Inputs(call, model, body, "input")
     if model.handshake.task == "tag":
         data = await _tag(inputs, body)

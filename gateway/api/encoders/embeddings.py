@@ -39,7 +39,7 @@ async def embeddings(call: Call) -> Response:
     if isinstance(body.input[0], list) and sum(map(len, body.input)) > MAX_IDS:
         message = f"`input` has more than {MAX_IDS} token ids. Split the request."
         raise ApiError(message, "input", code="max_tokens_per_request")
-    model = await call.model(body.model, ["embed"])
+    model = await call.admit(body.model, ["embed"])
     inputs = Inputs(call, model, body, "input")
     if body.dimensions and body.dimensions > inputs.info.width:
         raise ApiError(f"`dimensions` may be at most {inputs.info.width} for this model.", "dimensions")

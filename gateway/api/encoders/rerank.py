@@ -46,7 +46,7 @@ class RerankRequest(EncoderOptions):
 
 async def rerank(call: Call) -> Response:
     body = call.parse(RerankRequest)
-    model = await call.model(body.model, ["rerank"])
+    model = await call.admit(body.model, ["rerank"])
     inputs = Inputs(call, model, body, "documents")
     inputs.truncate |= body.max_tokens_per_doc is not None
     (query,) = [tokens async for tokens in inputs.tokenize([body.query], inputs.info.prompt)]

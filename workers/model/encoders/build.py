@@ -16,8 +16,9 @@ from workers.model.encoders.recipe import Recipe, read_recipe, unsupported
 from workers.model.encoders.runner import NOT_FINITE, EncoderRunner
 from workers.model.loading import Loaded
 from workers.protocol.errors import StartupError
+from workers.protocol.launch import Launch
 from workers.protocol.messages import Activation, EncoderInfo, Frame, Input
-from workers.protocol.settings import Launch, ModelSettings
+from workers.protocol.settings import ModelSettings
 
 UNSTATED_CONTEXT = 512
 NO_LIMIT = 10**9  # a tokenizer that states no limit says 1e30

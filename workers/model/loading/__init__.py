@@ -23,7 +23,8 @@ from workers.model.loading.verify import part_of, runs_on, torch_device, unquant
 from workers.protocol.deployment import Deployment
 from workers.protocol.errors import StartupError
 from workers.protocol.heap import trim_heap
-from workers.protocol.settings import Launch, Task
+from workers.protocol.launch import Launch
+from workers.protocol.settings import Task
 
 
 @dataclass(frozen=True)
