@@ -1,7 +1,9 @@
 """Retrieval and tools through the OpenAI SDK: the model searches a handbook, and answers from what it finds.
 
-baton serve --config examples/baton.toml
-python examples/ask_the_handbook.py "When is the bakery open on Sundays?"
+Start `baton serve --config examples/baton.toml`. Once it is ready, in another terminal:
+
+    pip install openai
+    python examples/ask_the_handbook.py "When is the bakery open on Sundays?"
 """
 
 import os
@@ -60,4 +62,7 @@ def ask(question: str) -> None:
 
 
 if __name__ == "__main__":
-    ask(" ".join(sys.argv[1:]) or "When is the bakery open on Sundays?")
+    try:
+        ask(" ".join(sys.argv[1:]) or "When is the bakery open on Sundays?")
+    except openai.APIError as error:
+        sys.exit(f"{error}\nIs `baton serve --config examples/baton.toml` ready at {client.base_url}?")
