@@ -1,4 +1,4 @@
-# Written by `baton compose`. docs/deployment.md explains it.
+# Written by `baton compose`, and not yet run under Docker. docs/deployment.md explains it.
 # It runs on the CPU. For GPUs, use deploy/compose.2gpu.yml or run `baton compose`.
 # A variable without a value is passed on from the shell, or from the .env beside this file.
 name: baton

@@ -1,4 +1,4 @@
-# From the repository's root:
+# These images have not been built yet. From the repository's root:
 #   docker build -f deploy/Dockerfile --target gateway -t baton-gateway .
 #   docker build -f deploy/Dockerfile --target worker -t baton-worker .
 

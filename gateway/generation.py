@@ -140,7 +140,7 @@ class _Run:
         return self._services.router.choose(ready, self._prefix, self._generation.cache_key if by_cache else None)
 
     def _blocks(self) -> list[int]:
-        return blocks(self._answer.request.prompt + self._answer.ids, self._caller.key.cache_salt)
+        return blocks(self._answer.request.prompt + self._answer.ids, self._answer.request.cache_salt)
 
     async def _generate(self, worker: Worker, client: WorkerClient) -> None:
         request = self._answer.remainder()

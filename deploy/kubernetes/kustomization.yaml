@@ -1,3 +1,4 @@
+# Validated, but not yet run on a cluster.
 # docs/deployment.md has the steps: push the images, make the Secret, then `kubectl apply -k deploy/kubernetes`.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization

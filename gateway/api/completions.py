@@ -1,6 +1,7 @@
 """POST /v1/completions"""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 from pydantic import Field, field_validator
@@ -21,6 +22,7 @@ DEFAULT_MAX_TOKENS = 16  # as at OpenAI
 
 class CompletionRequest(Options):
     prompt: list[str | list[int]] = Field(min_length=1, max_length=MAX_ANSWERS)
+    add_special_tokens: bool = True
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=20)
     best_of: int | None = None
@@ -47,7 +49,7 @@ async def completions(call: Call) -> Response:
     model = await call.admit(body.model, ["generate"])
     if body.echo and body.logprobs is not None and not model.handshake.continues_prompt:
         raise ApiError("An encoder-decoder gives its prompt no logprobs. Leave out `echo` or `logprobs`.", "echo")
-    prompts = await _encode(model, body.prompt)
+    prompts = await _encode(model, body.prompt, body.add_special_tokens)
     generation = prepare(
         call,
         model,
@@ -71,12 +73,10 @@ async def completions(call: Call) -> Response:
     return await plain_reply(generation, head, choice)
 
 
-async def _encode(model: Model, prompts: list[str | list[int]]) -> list[list[int]]:
-    encoded = []
+async def _encode(model: Model, prompts: list[str | list[int]], add_special: bool) -> list[list[int]]:
+    encode, encoded = partial(model.tokenizer.encode_text, max_context=model.max_context, add_special=add_special), []
     for prompt in prompts:
-        encoded.append(
-            prompt if isinstance(prompt, list) else await model.tokenizer.encode_text(prompt, model.max_context)
-        )
+        encoded.append(prompt if isinstance(prompt, list) else await encode(prompt))
         if len(encoded[-1]) > model.max_context:
             break  # it will be refused, so the rest needn't be read
     return encoded

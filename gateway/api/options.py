@@ -1,5 +1,6 @@
 """The generation options that dialects share, and how they become a Generation."""
 
+import hashlib
 import re
 import secrets
 from collections.abc import Collection
@@ -9,6 +10,7 @@ from pydantic import Field, field_validator
 
 from gateway.api.http import Body, Call
 from gateway.api.structured import StructuredOptions
+from gateway.api.unsupported import Unsupported
 from gateway.errors import ApiError, context_exceeded
 from gateway.fleet.fleet import Model
 from gateway.generation import Generation
@@ -35,7 +37,7 @@ class Sampled(SamplingFields, Body):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
 
 
-class Options(Sampled, StructuredOptions):
+class Options(Sampled, StructuredOptions, Unsupported):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=128)
@@ -46,6 +48,7 @@ class Options(Sampled, StructuredOptions):
     ignore_eos: bool = False
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=4096)
     prompt_cache_key: str | None = None
+    cache_salt: str = Field("", max_length=1024)
     user: Any = None  # accepted, with no effect
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
@@ -82,6 +85,8 @@ def prepare(
     stop_ids = _stop_ids(model, options, layout, formatted)
     stops = [] if formatted else options.stop  # they name special tokens, whose spelling a valid answer may hold
     sampling = _sampling(model, options)
+    # Added to the key's own, so that no client can reach another key's cache.
+    salt = key.cache_salt + (hashlib.sha256(options.cache_salt.encode()).hexdigest() if options.cache_salt else "")
     answers: list[Answer] = []
     for number, prompt in enumerate(prompts):
         echo = echoes[number] if echoes else None
@@ -101,7 +106,7 @@ def prepare(
             grammar=grammar,
             tenant=key.name,
             weight=key.weight,
-            cache_salt=key.cache_salt,
+            cache_salt=salt,
         )
         follows_text = continues_text and not vocabulary.special.issuperset(prompt)
         for choice in range(options.n):

@@ -22,7 +22,10 @@ async def health(call: Call) -> Response:
 async def ready(call: Call) -> Response:
     if call.services.fleet.ready:
         return json_reply({"status": "ready"})
-    error = ApiError("No worker is ready yet. See /status.", status=503, code="no_worker")
+    if call.services.fleet.stopping:
+        error = ApiError("The server is stopping. Use another gateway.", status=503, code="shutting_down")
+    else:
+        error = ApiError("No worker is ready yet. See /status.", status=503, code="no_worker")
     return json_reply(error.body, error.status, error.headers)  # not raised, since a probe is no failed request
 
 

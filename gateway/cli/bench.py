@@ -27,6 +27,7 @@ ROWS = {
 
 @click.command()
 @click.argument("url", required=False)
+@click.option("--url", "flagged_url", metavar="URL", help="The same as URL.")
 @click.option("--workload", type=click.Choice(list(WORKLOADS)), default="batch", help="Default: batch.")
 @click.option("--model", metavar="NAME", help="The model to ask. Default: the first that the server lists.")
 @key_option
@@ -38,6 +39,7 @@ ROWS = {
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 def bench(
     url: str | None,
+    flagged_url: str | None,
     workload: str,
     model: str | None,
     api_key: str | None,
@@ -56,8 +58,10 @@ def bench(
     """
     if not isinstance(fields, dict | None):
         raise click.BadParameter("it must be a JSON object.", param_hint="--fields")
+    if url and flagged_url:
+        raise click.UsageError("Give the URL once: alone, or after --url.")
     shape = dataclasses.replace(WORKLOADS[workload], **{name: size for name, size in sizes.items() if size})
-    target = load.Target(_base_url(url), model, clean_secret(api_key, spellings("api_key")))
+    target = load.Target(_base_url(url or flagged_url), model, clean_secret(api_key, spellings("api_key")))
     try:
         model = model or asyncio.run(load.first_model(target))
         target = dataclasses.replace(target, model=model, fields=target.fields if fields is None else fields)

@@ -25,6 +25,8 @@ def test_it_takes_its_server_and_key_as_the_other_commands_do(scripted):
         return CliRunner().invoke(main, ["bench", *args, *map(str, SMALL)], env=env, catch_exceptions=False)
 
     assert "35 generated" in bench(BATON_URL=scripted.url, BATON_API_KEY="from a file\n").stdout
+    assert "35 generated" in bench("--url", scripted.url).stdout
+    assert "Give the URL once" in bench(scripted.url, "--url", scripted.url).stderr
     assert "is not a server's URL" in bench("127.0.0.1:99999").stderr
     assert "printable ASCII" in bench(scripted.url, "--api-key", "sésame").stderr
 

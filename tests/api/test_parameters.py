@@ -55,3 +55,18 @@ def test_nonsense_passes_in_accepted_fields_alone(quick, section, path):
                 assert response.status_code == 200, name
             else:
                 assert response.status_code == 400 and response.json()["error"]["param"].startswith(name), name
+
+
+@pytest.mark.parametrize(
+    ("name", "harmless", "changing"),
+    [
+        ("continue_final_message", False, True),
+        ("add_generation_prompt", True, False),
+        ("bad_words", [], ["cat"]),
+        ("prompt_logprobs", None, 0),
+    ],
+)
+def test_an_extension_that_baton_lacks_is_refused_unless_it_asks_for_nothing(quick, name, harmless, changing):
+    path = "/v1/chat/completions"
+    assert quick.http.post(path, json=GOOD[path] | {name: harmless}).status_code == 200
+    assert quick.http.post(path, json=GOOD[path] | {name: changing}).json()["error"]["param"] == name

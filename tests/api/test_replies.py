@@ -107,6 +107,8 @@ def test_the_prompt_is_that_of_transformers_with_one_bos(quick):
     for text in ("IDS?", "<s>IDS?"):
         ids = json.loads(quick.post(COMPLETIONS, prompt=text, max_tokens=99)["choices"][0]["text"])
         assert ids[0] == BOS and ids.count(BOS) == 1
+    bare = quick.post(COMPLETIONS, prompt="IDS?", max_tokens=99, add_special_tokens=False)["choices"][0]["text"]
+    assert json.loads(bare) == sentencepiece_tokenizer().encode("IDS?", add_special_tokens=False)
 
 
 def test_parts_and_the_developer_role_give_the_plain_prompt(quick):

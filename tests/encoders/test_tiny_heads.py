@@ -24,6 +24,9 @@ def assert_classifies_as_the_pipeline(folder, texts=TEXTS, pad_id=None):
     data = post(start_service(folder, pad_id=pad_id), "/classify", input=texts).json()["data"]
     for item, expected in zip(data, reference(texts), strict=True):
         assert item["labels"] == [each | {"score": pytest.approx(each["score"], abs=1e-4)} for each in expected]
+        in_order = sorted(expected, key=lambda each: reference.model.config.label2id[each["label"]])
+        assert item["probs"] == pytest.approx([each["score"] for each in in_order], abs=1e-4)
+        assert (item["label"], item["num_classes"]) == (expected[0]["label"], len(expected))
 
 
 @pytest.mark.parametrize("problem", [None, "multi_label_classification", "regression"])

@@ -89,6 +89,15 @@ def test_keys_share_cached_prefixes_only_within_a_group(keyed):
     assert [cached(name) for name in ("ann", "ann", "bob", "default", "red", "blue")] == [0, 96, 0, 0, 0, 96]
 
 
+def test_a_cache_salt_divides_a_keys_cache_and_opens_no_other(keyed):
+    def cached(name, salt):
+        usage = complete(keyed, name, prompt=[8] * 100, max_tokens=1, cache_salt=salt).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    asked = [("ann", None), ("ann", "x"), ("ann", "y"), ("bob", "x"), ("ann", "x"), ("ann", None)]
+    assert [cached(*each) for each in asked] == [0, 0, 0, 0, 96, 96]
+
+
 def test_a_request_limit_says_when_to_come_back(keyed):
     with ThreadPoolExecutor(8) as pool:
         began = time.monotonic()

@@ -91,6 +91,7 @@ def test_a_stopping_gateway_fails_ready_but_serves_and_fails_over_until_nothing_
         answer = Recital(server, ENDLESS)
         server.process.terminate()
         eventually(lambda: server.http.get("/ready").status_code == 503)
+        assert server.http.get("/ready").json()["error"]["code"] == "shutting_down"
         busiest(workers).process.kill()
         assert answer.is_reciting()
         late = server.http.post("/v1/completions", json={"prompt": [1], "max_tokens": 9})

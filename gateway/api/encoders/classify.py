@@ -40,12 +40,12 @@ async def classify(call: Call) -> Response:
     else:
         await inputs.add_texts(body.input)
         outputs = await inputs.run()
-        data = ({"index": index, "labels": _labels(inputs.info, output)} for index, output in enumerate(outputs))
+        data = ({"index": index, **_labels(inputs.info, output)} for index, output in enumerate(outputs))
     head = {"id": f"classify-{call.id}", "object": "list", "model": model.name, "usage": inputs.usage}
     return ListReply(head, data)
 
 
-def _labels(info: EncoderInfo, output: bytes) -> list[Json]:
+def _labels(info: EncoderInfo, output: bytes) -> Json:
     scores = list(logits := floats(output))
     if info.activation == "sigmoid":
         scores = [sigmoid(logit) for logit in logits]
@@ -54,7 +54,8 @@ def _labels(info: EncoderInfo, output: bytes) -> list[Json]:
         total = sum(math.exp(logit - top) for logit in logits)
         scores = [math.exp(logit - top) / total for logit in logits]
     ranked = sorted(zip(info.labels, scores, strict=True), key=lambda pair: -pair[1])
-    return [{"label": label, "score": score} for label, score in ranked]
+    labels = [{"label": label, "score": score} for label, score in ranked]
+    return {"labels": labels, "label": ranked[0][0], "probs": scores, "num_classes": len(scores)}  # the last are vLLM's
 
 
 async def _tag(inputs: Inputs, body: ClassifyRequest) -> Iterator[Json]:

@@ -12,7 +12,7 @@ from gateway.config import ServerSettings
 STOP_MARGIN = 15  # seconds beyond the shutdown timeout, before Docker kills a container
 
 TEMPLATE = """\
-# Written by `baton compose`. docs/deployment.md explains it.
+# Written by `baton compose`, and not yet run under Docker. docs/deployment.md explains it.
 {% if on_cpu %}
 # It runs on the CPU. For GPUs, use deploy/compose.2gpu.yml or run `baton compose`.
 {% endif %}

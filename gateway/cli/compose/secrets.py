@@ -35,12 +35,15 @@ def setup(folder: Path, on_cpu: bool) -> None:
     click.echo("\n".join([rule, *([ON_CPU] if on_cpu else []), key, rule]))
 
 
-@click.command(hidden=True, context_settings={"allow_interspersed_args": False})
+@click.command(context_settings={"allow_interspersed_args": False})
 @folder_argument
 @click.argument("command", nargs=-1, required=True)
 @click.pass_context
 def with_secrets(context: click.Context, folder: Path, command: tuple[str, ...]) -> None:
-    """Run `baton COMMAND` with the secrets in FOLDER, unless the environment has its own."""
+    """In a container, run `baton COMMAND` with the secrets in FOLDER.
+
+    A secret that the environment has goes before the one in FOLDER.
+    """
     for name, variable in VARIABLES.items():
         try:
             if variable not in os.environ:
