@@ -4,7 +4,6 @@ import fnmatch
 import hashlib
 import json
 import logging
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +17,8 @@ log = logging.getLogger("baton")
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tokenizer", "*.tiktoken", "*.jinja", "*.py"]
 CONFIG_FILES = ["config*.json", "*/config.json", "adapter_config.json", "modules.json", "sentence_*.json", "*.py"]
-WEIGHT_FILES = ["model*.safetensors", "pytorch_model*.bin", "adapter_model.safetensors", "adapter_model.bin"]
+WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"]
+LAST_LAYERS = ["*_Dense", "*_LayerNorm"]  # an embedder's folders, whose weights may be in either format
 OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "coreml/*", "metal/*", "runs/*", "consolidated*"]
 NOT_FOUND = (401, 403, 404)  # to a stranger, the hub answers alike for a private model and for none
 
@@ -115,6 +115,9 @@ def fetch(name: str, revision: str | None = None, weights: bool = True, small: l
         if revision:
             raise StartupError(f"{name} is a folder, which has no revisions. Leave out --revision.")
         return Source(folder.resolve(), None)
+    if folder.is_file():
+        fix = "Give a config file with --config." if folder.suffix == ".toml" else "Name the model's folder."
+        raise StartupError(f"{name} is a file, and a model is a folder or a name like owner/model. {fix}")
     try:
         folder = _download(name, revision, weights, small)
     except errors.HFValidationError:
@@ -153,18 +156,27 @@ def _download(name: str, revision: str | None, weights: bool, small: list[str]) 
 def _weight_patterns(files: list[str]) -> list[str]:
     legacy = fnmatch.filter(files, "pytorch_model*.bin") and not fnmatch.filter(files, "model*.safetensors*")
     adapter = "adapter_model.safetensors" if "adapter_model.safetensors" in files else "adapter_model.bin"
-    last_layers = ["*_Dense/*", "*_LayerNorm/*"]  # an embedder's, which may be in either format
-    return ["pytorch_model*.bin" if legacy else "*.safetensors", adapter, *last_layers]
+    return ["pytorch_model*.bin" if legacy else "*.safetensors", adapter, *(f"{each}/*" for each in LAST_LAYERS)]
 
 
 def _cached(name: str, revision: str | None, weights: bool) -> Path | None:
-    """A download that was cut short doesn't count: huggingface_hub checks the patterns against its saved listing."""
-    for pattern in WEIGHT_FILES if weights else ["config.json"]:
-        with suppress(errors.LocalEntryNotFoundError):
-            folder = Path(snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=[pattern]))
-            if not weights or any(folder.glob(pattern)):
-                return folder
-    return None
+    """A download that was cut short doesn't count."""
+    try:
+        folder = Path(snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=["config.json"]))
+    except errors.LocalEntryNotFoundError:
+        return None
+    holders = [folder, *(each for pattern in LAST_LAYERS for each in folder.glob(pattern))]
+    return folder if not weights or all(map(_has_weights, holders)) else None
+
+
+def _has_weights(folder: Path) -> bool:
+    """In one file, or in all the shards that its index names."""
+    for name in WEIGHT_FILES:
+        index = folder / f"{name}.index.json"
+        files = set(json.loads(index.read_bytes())["weight_map"].values()) if index.is_file() else {name}
+        if all((folder / each).is_file() for each in files):
+            return True
+    return False
 
 
 def _first_line(error: Exception) -> str:

@@ -94,19 +94,39 @@ def test_a_hub_that_is_down_is_not_taken_for_a_wrong_name(failing_hub, status, s
         hub.fetch("owner/model")
 
 
-@pytest.mark.parametrize("shard", ["model-{}-of-2.safetensors", "pytorch_model-{}-of-2.bin"])
-def test_the_cache_stands_in_for_the_hub_only_with_every_shard(failing_hub, tmp_path, shard):
+@pytest.mark.parametrize(
+    ("index", "files"),
+    [
+        ("model.safetensors.index.json", ["model-1-of-2.safetensors", "model-2-of-2.safetensors"]),
+        ("model.safetensors.index.json", ["pytorch_model-1.safetensors", "pytorch_model-2.safetensors"]),
+        ("pytorch_model.bin.index.json", ["pytorch_model-1-of-2.bin", "pytorch_model-2-of-2.bin"]),
+        (None, ["model.safetensors"]),
+        (None, ["model.safetensors", "2_Dense/config.json", "2_Dense/pytorch_model.bin"]),
+    ],
+)
+@pytest.mark.parametrize("has_listing", [False, True])
+def test_the_cache_stands_in_for_the_hub_only_with_all_weights(failing_hub, tmp_path, index, files, has_listing):
     failing_hub(503)
-    *arrived, last = names = ["config.json", shard.format(1), shard.format(2)]
+    *arrived, last = names = ["config.json", *files]
     cache, commit = tmp_path / "models--owner--model", COMMITS[None]
     snapshot = cache / "snapshots" / commit
-    for folder in (snapshot, cache / "trees"):
-        folder.mkdir(parents=True)
-    listing = {"format_version": 1, "files": {name: {"size": 0, "blob_id": commit} for name in names}}
-    (cache / "trees" / f"{commit}.json").write_text(json.dumps(listing))
     for name in arrived:
+        (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
         (snapshot / name).touch()
+    if index:
+        (snapshot / index).write_text(json.dumps({"weight_map": {f"layer of {name}": name for name in files}}))
+    if has_listing:
+        listed = {name: {"size": 0, "blob_id": commit} for name in [*names, "model.fp16.safetensors"]}
+        (cache / "trees").mkdir()
+        (cache / "trees" / f"{commit}.json").write_text(json.dumps({"format_version": 1, "files": listed}))
     with pytest.raises(StartupError, match="Could not download"):
         hub.fetch("owner/model", commit)
     (snapshot / last).touch()
     assert hub.fetch("owner/model", commit).folder == snapshot
+
+
+@pytest.mark.parametrize(("name", "advice"), [("baton.toml", "--config"), ("model.safetensors", "model's folder")])
+def test_a_file_is_not_looked_for_on_the_hub(tmp_path, name, advice):
+    (tmp_path / name).touch()
+    with pytest.raises(StartupError, match=f"is a file.*{advice}"):
+        hub.fetch(str(tmp_path / name))
