@@ -60,6 +60,7 @@ def test_offloaded_modules_run_where_the_plan_says_whichever_gpu_accelerate_took
 
     monkeypatch.setattr(loading, "_read", read_for_another_device)
     assert_same_tokens(start_service(tmp_path, device_map="model.layers.1=disk"), model)
+    assert not hasattr(load_model(tmp_path, device_map="model.layers.1=disk").model, "_hf_hook")
 
 
 def test_offloaded_weights_are_not_in_memory_and_are_reported(tmp_path):

@@ -1,7 +1,7 @@
 """Loads the weights where the placement says, and verifies that they went there."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from workers import remote_code
 from workers.devices import inventory
 from workers.devices.placement import Placement
 from workers.devices.report import offload_warning, shortage
+from workers.devices.shape import Part
 from workers.hub import Source
 from workers.model.capacity import context_limit
 from workers.model.loading import adapters, offload, quantize
@@ -76,7 +77,8 @@ def load(launch: Launch) -> Loaded:
     if first.type in ("cuda", "xpu"):
         torch.accelerator.set_device_index(first.index)
 
-    model = _read(launch, skeleton, dtype, placement)
+    parts = skeleton.shape(dtype, first.type).parts
+    model = _read(launch, skeleton, dtype, _twins_together(parts, places))
     quantize.guard_float16(model)
     if launch.adapter_folder:
         model = adapters.merge(model, launch.adapter_folder, settings.adapter or settings.model)
@@ -90,7 +92,7 @@ def load(launch: Launch) -> Loaded:
     else:
         # A tensor left on the CPU would keep the checkpoint mapped, and with it all that was quantised or moved.
         _settle(model, devices, unmap=bool(settings.quantize or placement.offloaded))
-        layers = {part.name for part in skeleton.shape(dtype, first.type).parts if part.layer}
+        layers = {part.name for part in parts if part.layer}
         stages = _connect(model, devices, layers, placement)
     if first.type != "cpu":
         torch.accelerator.empty_cache()
@@ -120,10 +122,10 @@ def load(launch: Launch) -> Loaded:
     return Loaded(model, skeleton.task, _identity(launch), deployment, kv_room, budgets, stages)
 
 
-def _read(launch: Launch, skeleton: Skeleton, dtype: str, placement: Placement) -> Any:
+def _read(launch: Launch, skeleton: Skeleton, dtype: str, device_map: dict[str, str]) -> Any:
     settings = launch.settings
-    places = set(placement.places.values())
-    options: dict[str, Any] = {"device_map": placement.places}
+    places = set(device_map.values())
+    options: dict[str, Any] = {"device_map": device_map}
     if "disk" in places:
         options["offload_folder"] = str(offload.folder())
     elif settings.quantize or ("cpu" in places and not skeleton.ready_quantized):
@@ -159,6 +161,15 @@ def _read(launch: Launch, skeleton: Skeleton, dtype: str, placement: Placement) 
     if "disk" not in places and len(options["device_map"]) > 1:
         remove_hook_from_module(model, recurse=True)  # a Pipeline takes their place
     return model.eval()
+
+
+def _twins_together(parts: Sequence[Part], places: Mapping[str, str]) -> dict[str, str]:
+    """The map to load with. transformers compares tied tensors, which fails across GPUs; `_settle` parts them later."""
+    loading, first_holder = dict(places), dict[str, str]()
+    for part in parts:
+        for tensor, _ in part.tied if places[part.name] not in ("cpu", "disk") else ():
+            loading[part.name] = first_holder.setdefault(tensor, loading[part.name])
+    return loading
 
 
 def _running_devices(placement: Placement) -> dict[str, torch.device]:
