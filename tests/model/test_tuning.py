@@ -67,7 +67,7 @@ def test_a_gpu_that_fails_in_the_checks_ends_start_up_with_advice(tiny, monkeypa
     def fail(*arguments):
         raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
 
-    monkeypatch.setattr(tuning.Tuning, "tune", fail)
+    monkeypatch.setattr(plain, "attend", fail)
     with pytest.raises(StartupError, match=f"illegal memory access.*Try {fix}"):
         start_service(tiny[0], eager=eager)
 

@@ -65,6 +65,8 @@ def probe(reference: Reference, logits: Logits) -> str | None:
         rows = list(range(1 if len(token_ids) > len(spans) else 0, len(token_ids)))  # not all, to check the choice
         try:
             actual = logits(token_ids, spans, rows)
+        except torch.AcceleratorError:
+            raise  # the device is broken from here on, whatever else is tried
         except Exception as error:
             return f"it raised {describe(error)}"
         if fault := difference(torch.cat(expected)[rows], actual, reference.coarse):
@@ -83,6 +85,8 @@ def long_logits(model: Any, context: int, logits: Logits) -> list[Tensor]:
 def long_probe(model: Any, context: int, expected: list[Tensor], logits: Logits, coarse: bool) -> str | None:
     try:
         actual = long_logits(model, context, logits)
+    except torch.AcceleratorError:
+        raise  # the device is broken from here on, whatever else is tried
     except Exception as error:
         return f"it raised {describe(error)}"
     return next(filter(None, (difference(*pair, coarse) for pair in zip(expected, actual, strict=True))), None)

@@ -64,7 +64,7 @@ def survey(model: Any, device: torch.device) -> list[Layer]:
     try:
         model.set_attn_implementation("baton_survey")
         model(input_ids=ids, position_ids=ones, attention_mask=ones, use_cache=False, note=layers.append)
-    except Misfit:
+    except (Misfit, torch.AcceleratorError):
         raise
     except Exception as error:
         raise Misfit(f"it fails with its attention replaced ({describe(error)})") from error
