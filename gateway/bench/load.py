@@ -53,7 +53,8 @@ async def first_model(target: Target) -> str:
         return str(response.raise_for_status().json()["data"][0]["id"])
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
         problem = str(error).partition("\n")[0] or type(error).__name__
-        raise BenchError(f"Could not list the models at {target.url}: {problem}. Check the URL and key.") from None
+        fix = "Check the URL and key, or start a server with `baton serve`."
+        raise BenchError(f"Could not list the models at {target.url}: {problem}. {fix}") from None
 
 
 async def ask(client: httpx.AsyncClient, target: Target, messages: Messages, max_tokens: int) -> Reply:

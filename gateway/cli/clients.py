@@ -61,7 +61,10 @@ def chat(
 @key_option
 @click.option("--json", "as_json", is_flag=True, help="Print all of /status instead of a table.")
 def status(url: str, api_key: str | None, as_json: bool) -> None:
-    """Show a running server's workers, their load and its last failovers. It exits with 1 unless it is ready."""
+    """Show a running server's workers, load and last failovers.
+
+    It exits with 1 unless the server is ready.
+    """
     remote = Remote(url, api_key)
     body = remote.status()
     click.echo(json.dumps(body, indent=2) if as_json else overview(remote.url, body))
@@ -78,9 +81,9 @@ def status(url: str, api_key: str | None, as_json: bool) -> None:
     help="The one that the server has now. Default: BATON_ADMIN_KEY.",
 )
 def reload(url: str, admin_key: str | None) -> None:
-    """Make a running server read its config file again, and apply it with no failed request.
+    """Make a running server apply its changed config file.
 
-    If the config or a model fails to load, the old one goes on serving, and this exits with 1.
+    No request fails. If the config or a model fails to load, the old one goes on serving, and this exits with 1.
     """
     for event in Remote(url, admin_key, admin=True).reload():
         if "progress" in event:

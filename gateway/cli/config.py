@@ -135,6 +135,8 @@ def _checked(table: Table, valid: Collection[str], where: str) -> Table:
     for key, value in table.items():
         name = key.replace("-", "_")
         if name not in valid:
+            if name == "api_key" and "key" in valid:  # moved up, it would lose this table's limits
+                raise StartupError(f"{where}: write the secret as `key`. The server's {key!r} goes above all tables.")
             if name in (*ServerSettings.model_fields, "workers"):  # TOML puts it in the table that it follows
                 raise StartupError(f"{where}: {key!r} is the server's setting. Move it above the file's first table.")
             guess = "".join(f" Did you mean {each!r}?" for each in difflib.get_close_matches(name.lower(), valid, 1))

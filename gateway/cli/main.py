@@ -90,9 +90,9 @@ def serve(config: Path | None, **flags: Any) -> None:
 @config_option
 @settings_options(ServerSettings)
 def gateway(urls: tuple[str, ...], config: Path | None, **flags: Any) -> None:
-    """Run only the gateway, in front of workers started with `baton worker`.
+    """Run only the gateway.
 
-    It sends them the secret in BATON_WORKER_SECRET.
+    Its workers are started with `baton worker`. It sends them the secret in BATON_WORKER_SECRET.
     """
 
     def read() -> tuple[ServerSettings, list[str]]:
@@ -119,7 +119,7 @@ def gateway(urls: tuple[str, ...], config: Path | None, **flags: Any) -> None:
 @settings_options(ServerSettings, skip=ServerSettings.model_fields.keys() - {"host", "shutdown_timeout", "log_format"})
 @model_options
 def worker(config: Path | None, host: str | None, port: int, **flags: Any) -> None:
-    """Run only one worker, for a gateway started with `baton gateway`.
+    """Run only one worker, for `baton gateway`.
 
     Beyond loopback it needs a secret in BATON_WORKER_SECRET. A config file's host and port are the gateway's.
     """
@@ -138,7 +138,7 @@ def worker(config: Path | None, host: str | None, port: int, **flags: Any) -> No
 @config_option
 @model_options
 def doctor(config: Path | None, **flags: Any) -> None:
-    """Show this machine's devices, and whether and where MODEL fits.
+    """Show the devices, and whether and where MODEL fits.
 
     It takes the model flags of `baton serve`, downloads only the config, and exits with 1 if the model doesn't fit.
     """

@@ -68,7 +68,15 @@ def parse_json(context: click.Context, parameter: click.Parameter, value: str | 
         raise click.BadParameter(f"this is not JSON: {error}") from None
 
 
-model_argument = click.argument("model", required=False, envvar="BATON_MODEL")
+def model_argument(command: F) -> F:
+    def refuse(context: click.Context, parameter: click.Parameter, value: str | None) -> None:
+        if value is not None:  # as other servers take it
+            raise click.UsageError(f"Name the model with no flag: {context.command_path} {value}")
+
+    command = click.option("--model", "as_flag", hidden=True, expose_value=False, callback=refuse)(command)
+    return click.argument("model", required=False, envvar="BATON_MODEL")(command)
+
+
 model_options = settings_options(ModelSettings, skip=["model"])
 config_option = click.option(
     "--config", type=click.Path(path_type=Path), envvar="BATON_CONFIG", help="A TOML file of settings and models."

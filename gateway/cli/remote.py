@@ -109,10 +109,15 @@ class Remote:
         return RemoteError(f"What answers at {self.url} is not this version of a Baton gateway. Check --url.")
 
     def _explain(self, response: httpx.Response) -> str:
+        try:
+            error = orjson.loads(response.read())["error"]
+        except (ValueError, TypeError, KeyError):
+            error = None
+        if isinstance(error, str) and "worker" in error:  # a gateway's errors are objects
+            return f"{self.url} is a worker. Give --url the address of its gateway."
         if response.status_code == 401 and not self._admin:  # the server's own message names the admin key's flag
             problem = "refused the API key" if "authorization" in self._http.headers else "needs an API key"
             return f"{self.url} {problem}. Set BATON_API_KEY, or pass --api-key."
-        try:
-            return str(orjson.loads(response.read())["error"]["message"])
-        except (ValueError, TypeError, KeyError):
-            return f"{self.url} answered with status {response.status_code}. Check that --url is a Baton gateway."
+        if isinstance(error, dict) and "message" in error:
+            return str(error["message"])
+        return f"{self.url} answered with status {response.status_code}. Check that --url is a Baton gateway."

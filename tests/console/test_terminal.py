@@ -15,6 +15,7 @@ from click.testing import CliRunner
 
 from gateway.cli.main import main
 from tests.support.console import KEY, proxy
+from tests.support.scripted import ScriptedWorker
 from tests.support.servers import environment, eventually
 
 
@@ -49,7 +50,7 @@ def test_a_model_cannot_send_the_terminal_commands(run):
 
 
 def test_each_failure_names_its_fix(run, keyed):
-    with socket.socket() as unused, proxy(keyed.url, "/elsewhere") as (other, _):
+    with socket.socket() as unused, proxy(keyed.url, "/elsewhere") as (other, _), ScriptedWorker() as worker:
         unused.bind(("127.0.0.1", 0))  # ours, and not listening
         for args, options, words in [
             (["status", "--url", f"127.0.0.1:{unused.getsockname()[1]}"], {}, "Start one with `baton serve`"),
@@ -67,6 +68,8 @@ def test_each_failure_names_its_fix(run, keyed):
             (["chat", "hi", "--top-p", "nan"], {}, "Give it a number"),
             (["chat"], {"input": b"\xff"}, "not UTF-8"),
             (["chat"], {}, "nothing to send"),
+            (["status", "--url", worker.url], {}, "is a worker"),
+            (["serve", "--model", "owner/name"], {}, "serve owner/name"),
         ]:
             result = run(*args, **options)
             assert result.exit_code and words in result.stderr, (args, result.stderr)
@@ -119,3 +122,7 @@ def test_at_a_terminal_ctrl_c_stops_the_answer_and_the_chat_goes_on(keyed):
         process.wait()
         os.close(ours)
         os.close(theirs)
+
+
+def test_help_cuts_no_summary_short():
+    assert "..." not in CliRunner().invoke(main, ["--help"], terminal_width=78).stdout.partition("Commands:")[2]

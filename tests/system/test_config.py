@@ -79,6 +79,7 @@ def test_flags_go_before_the_file_and_a_model_can_be_picked(tmp_path):
         ("sampling = { temperature = false }", ["temperature", "number"]),
         ('[[models]]\nmodel = "a"\nport = 1', ["'port'", "Move it above"]),
         ('[[keys]]\nname = "a"\nkey = "b"\nmax-queue = 1', ["'max-queue'", "Move it above"]),
+        ('[[keys]]\nname = "a"\napi_key = "b"', ["write the secret as `key`"]),
         ("```toml\nport = 1\n```", ["Remove the ```"]),
         (" \n", ["is empty"]),
         ("port =\xa08000", ["line 1", "no-break spaces"]),

@@ -23,7 +23,9 @@ from workers.protocol.errors import StartupError
 @click.option("--source", metavar="FOLDER", help="Baton's clone, as seen from the file. Default: this one's full path.")
 @model_options
 def compose(gpus: int | None, config: Path | None, source: str | None, **flags: Any) -> None:
-    """Print a Docker Compose file: a gateway, and a worker for each GPU or group.
+    """Print a Docker Compose file.
+
+    It has a gateway, and a worker for each GPU or group.
 
     \b
     baton compose HuggingFaceTB/SmolLM2-1.7B-Instruct > gpus.yml

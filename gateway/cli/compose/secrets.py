@@ -40,9 +40,9 @@ def setup(folder: Path, on_cpu: bool) -> None:
 @click.argument("command", nargs=-1, required=True)
 @click.pass_context
 def with_secrets(context: click.Context, folder: Path, command: tuple[str, ...]) -> None:
-    """In a container, run `baton COMMAND` with the secrets in FOLDER.
+    """Run `baton COMMAND` with a container's secrets.
 
-    A secret that the environment has goes before the one in FOLDER.
+    They are read from FOLDER, unless the environment has its own.
     """
     for name, variable in VARIABLES.items():
         try:

@@ -44,11 +44,12 @@ export async function* chat(request, signal) {
   for (;;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
     if (done) throw new ApiError("The connection was lost before the answer ended.");
-    const lines = (rest + value).split("\n");
+    const lines = (rest + value).split(/[\r\n]/);
     rest = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const chunk = JSON.parse(line.slice("data: ".length));
+    for (const line of lines.filter((each) => each.startsWith("data:"))) {
+      const data = line.slice("data:".length).trim();
+      if (data === "[DONE]") return;
+      const chunk = JSON.parse(data);
       if (chunk.error) throw new ApiError(chunk.error.message);
       yield chunk;
     }
