@@ -51,6 +51,5 @@ def test_a_head_is_read_onto_the_gpu_of_the_embeddings_that_it_is_compared_with(
     embeddings = "shared" if architecture == "T5" else "model.embed_tokens"
     assert (placement.places[embeddings], placement.places["lm_head"]) == ("cuda:0", "cuda:1")
     assert asked["lm_head"] == asked[embeddings] == "cuda:0"
-    assert all(
-        asked[name] == place for name, place in placement.places.items() if ".block." in name or "layers" in name
-    )
+    layers = {name: place for name, place in placement.places.items() if name[-1].isdigit()}
+    assert layers.items() <= asked.items() and set(layers.values()) == {"cuda:0", "cuda:1"}

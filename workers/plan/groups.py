@@ -19,9 +19,8 @@ def check_devices(settings: ModelSettings, machine: Machine) -> None:
             if name != "cpu" and name not in machine.gpus:
                 choices = ", ".join([*machine.gpus, "cpu"])
                 message = f"There is no device {name}, which {flag} names. Choose from: {choices}."
-                raise StartupError(
-                    " ".join([message, *(machine.warnings or ["If a GPU is missing, run `baton doctor`."])])
-                )
+                advice = machine.warnings or ["If a GPU is missing, run `baton doctor`."]
+                raise StartupError(" ".join([message, *advice]))
     for group in settings.device_groups if own else []:
         if strays := [name for name in settings.mapped_gpus if name not in group]:
             raise StartupError(
