@@ -1,4 +1,4 @@
-"""Prompts to token ids, off the event loop unless that costs more than the work."""
+"""Prompts to token ids, off the event loop."""
 
 import asyncio
 import os
@@ -20,7 +20,6 @@ RemoteEncode = Callable[[EncodeRequest], Awaitable[list[int]]]
 # Long prompts take turns, which bounds the tokenizer's memory, and short ones don't queue behind them.
 LONG_LANE = ThreadPoolExecutor(1, "tokenize-long")
 SHORT_LANE = ThreadPoolExecutor(2, "tokenize")
-TINY = 2048  # characters. Such a chat takes about as long to tokenise as to hand to a thread and back.
 
 
 class Tokenizer:
@@ -60,12 +59,8 @@ class Tokenizer:
     async def _encode(self, request: EncodeRequest) -> list[int]:
         if self.local is None:
             return await self._remote(request)
-        length = size(request)
         try:
-            # Not texts, of which a request may have thousands, and nothing that could make a template loop.
-            if length <= TINY and request.messages and not request.template_kwargs:
-                return encode(self.local, request)
-            lane = LONG_LANE if length > PIECE else SHORT_LANE
+            lane = LONG_LANE if size(request) > PIECE else SHORT_LANE
             return await asyncio.get_running_loop().run_in_executor(lane, encode, self.local, request)
         except EncodeError as error:
             raise ApiError(str(error), error.param, code=error.code) from error

@@ -60,15 +60,14 @@ def call_with(arguments):
 @pytest.mark.parametrize(
     "messages, template_kwargs, thread",
     [
-        ([{"role": "user", "content": "Hello"}], {}, "MainThread"),
-        ([{"role": "user", "content": "Hello"}], {"rounds": 10**9}, "tokenize_"),
         ([{"role": "user", "content": HUGE[:3000]}], {}, "tokenize_"),
+        ([{"role": "user", "content": "Hello"}], {"mood": HUGE}, "tokenize-long"),
         ([{"role": "user", "content": ""}] * 1000, {}, "tokenize-long"),
         (call_with({"numbers": [1] * 5000}), {}, "tokenize-long"),
         (call_with({"lists": [[]] * 5000}), {}, "tokenize-long"),
     ],
 )
-def test_only_a_tiny_chat_is_tokenised_on_the_event_loop(messages, template_kwargs, thread, monkeypatch):
+def test_a_chat_that_is_long_in_any_way_takes_the_long_lane(messages, template_kwargs, thread, monkeypatch):
     tokenizer = Tokenizer(describe(TOKENIZER, ModelSettings()), len(TOKENIZER), None)
     monkeypatch.setattr("gateway.text.tokenizer.encode", lambda *_: [threading.current_thread().name])
     (name,) = asyncio.run(tokenizer.encode_chat(messages, template_kwargs))
