@@ -76,7 +76,11 @@ class Chaos:
                 drop_connections(pid)
             else:
                 os.kill(pid, getattr(signal, fault))
-                eventually(lambda: all(each["pid"] != pid for each in self.server.workers))
+                try:
+                    eventually(lambda: all(each["pid"] != pid for each in self.server.workers))
+                except AssertionError:
+                    state = psutil.Process(pid).status() if psutil.pid_exists(pid) else "gone"
+                    raise AssertionError(f"{pid} is {state} after {fault}, and listed: {self.server.workers}") from None
         self.counts[fault] += 1
 
     def footprint(self) -> dict[str, int]:

@@ -27,6 +27,7 @@ FIRST_DELAY = 0.5  # seconds before a restart; it doubles at each failure
 LONGEST_DELAY = 30.0
 STABLE_AFTER = 60.0  # a worker that lived this long starts again from the first delay
 LONGEST_LOAD = 1800.0
+LONGEST_EXIT = 5.0  # after its second signal
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,8 @@ class LocalWorker:
         await asyncio.sleep(self._grace())
         with contextlib.suppress(ProcessLookupError):
             process.terminate()  # at a second signal it hands over what is left
-        await asyncio.Event().wait()
+        await asyncio.sleep(LONGEST_EXIT)
+        log.warning("%s has not exited after its --shutdown-timeout, so it is killed.", self.worker.id)
 
 
 async def make_plan(request: PlanRequest) -> Plan:

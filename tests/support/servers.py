@@ -51,7 +51,7 @@ class Process:
         self.process.kill()
         self.process.wait()
         if kind:
-            print(*[line for line in self.log.splitlines() if "status=200" not in line][-200:], sep="\n")
+            print(*[line for line in self.log.splitlines() if not re.search("status=(200|499)", line)][-200:], sep="\n")
         self._log.unlink()
 
     @property
