@@ -1,5 +1,6 @@
 # Written by `baton compose`, and not yet run under Docker. docs/deployment.md explains it.
 # It runs on the CPU. For GPUs, use deploy/compose.2gpu.yml or run `baton compose`.
+# Set TORCH_CPU_INDEX first, or the build downloads several GB of CUDA that a CPU doesn't need.
 # A variable without a value is passed on from the shell, or from the .env beside this file.
 name: baton
 
@@ -57,12 +58,14 @@ services:
       BATON_API_KEY:
       BATON_ADMIN_KEY:
       BATON_WORKER_SECRET:
+      BATON_DATABASE:  # sqlite:////data/baton.db is in a volume; for PostgreSQL, see deploy/compose.postgres.yml
       BATON_LOG_LEVEL:
       BATON_LOG_FORMAT:
     ports:
       - {host_ip: "${BATON_HOST:-127.0.0.1}", published: "${BATON_PORT:-8000}", target: 8000}
     volumes:
       - secrets:/secrets:ro
+      - data:/data
     healthcheck:
       <<: *health
       test: [CMD, python, -m, workers.protocol.probe, "8000", /ready]
@@ -114,6 +117,7 @@ services:
 
 volumes:
   secrets:
+  data:
   models:
   prometheus:
   grafana:

@@ -23,6 +23,9 @@ NAMES = ("single", "batch", "agent")
 @click.option("--workload", "workloads", multiple=True, type=click.Choice(NAMES), default=NAMES)
 @click.option("--requests", type=int, help="Requests for each client, to shorten a slow model's run.")
 @click.option("--llama", "llamas", multiple=True, default=["llama-server"], help="Builds of llama-server to try.")
+@click.option(
+    "--openvino", metavar="PYTHON", help="That of an environment with openvino-genai, optimum-intel and nncf."
+)
 @click.option("--rounds", default=1, help="Go through all entrants this many times, and take medians.")
 @click.option("--chart", "chart_path", type=click.Path(path_type=Path), help="Draw the result here, as SVG.")
 def main(
@@ -30,13 +33,14 @@ def main(
     only: list[str],
     workloads: list[str],
     llamas: list[str],
+    openvino: str | None,
     requests: int | None,
     rounds: int,
     chart_path: Path | None,
 ) -> None:
     speeds: dict[tuple[str, str, str], list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
-        for entrant in rounds * list(entrants(model, Path(scratch), requests, llamas)):
+        for entrant in rounds * list(entrants(model, Path(scratch), requests, llamas, openvino)):
             names = [name for name in workloads if name in entrant.workloads]
             if not names or (only and entrant.name not in only):
                 continue

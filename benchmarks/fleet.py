@@ -29,7 +29,7 @@ def chat(words: int) -> Messages:
     return [{"role": "user", "content": " ".join(rng.choices(WORDS, k=words)) + "\nWrite a very long story."}]
 
 
-async def ask(target: load.Target, messages: Messages, max_tokens: int) -> load.Reply:
+async def ask(target: load.Target, messages: Messages, max_tokens: int) -> load.Timing:
     async with target.client(certificates=False) as client:  # plain HTTP, and loading them is slow
         return await load.ask(client, target, messages, max_tokens)
 
@@ -69,7 +69,7 @@ async def _routing(chats: int, turns: int, clients: int = 4) -> None:
             rng.seed(0)
             queue, replies = [chat(500) for _ in range(chats)], []
 
-            async def user(queue: list[Messages] = queue, replies: list[load.Reply] = replies) -> None:
+            async def user(queue: list[Messages] = queue, replies: list[load.Timing] = replies) -> None:
                 while queue:
                     messages = queue.pop(rng.randrange(min(len(queue), chats // 2)))
                     replies.append(reply := await ask(server.target(), messages, 24))

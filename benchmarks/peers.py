@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import importlib.util
 import json
+import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -16,8 +18,10 @@ from typing import Any
 
 import psutil
 
-from benchmarks.servers import BATON, measure, running, warm
-from gateway.bench.workloads import WORKLOADS
+from benchmarks.servers import BATON, QUIET, WARM_UP, measure, running, warm
+from gateway.bench.load import BenchError
+from gateway.bench.workloads import WORKLOADS, Workload
+from workers.checkpoint.hub import fetch
 
 Measure = Callable[[str], dict[str, Any]]  # takes a workload's name
 SLOTS = 16
@@ -31,17 +35,23 @@ class Entrant:
     workloads: tuple[str, ...] = ("single", "batch", "agent")
 
 
-def entrants(model: str, scratch: Path, requests: int | None, llamas: list[str]) -> Iterator[Entrant]:
+def entrants(
+    model: str, scratch: Path, requests: int | None, llamas: list[str], openvino: str | None
+) -> Iterator[Entrant]:
     """Those that are installed. `requests` shortens every workload to that many for each client."""
 
     def served(command: list[str], ready: str, **fields: Any) -> Any:
         return partial(_served, command, ready, model, fields, requests)
 
     baton = [*BATON, "serve", model, "--devices", "cpu", "--no-speculate"]
-    yield Entrant("Baton", "defaults", served(baton, "/ready"))
     yield Entrant("Baton float32", "--dtype float32", served([*baton, "--dtype", "float32"], "/ready"))
-    if importlib.util.find_spec("torchao"):
-        yield Entrant("Baton int8", "--quantize int8", served([*baton, "--quantize", "int8"], "/ready"))
+    for weights in ("fp16", "int8", "int4"):  # each pair in turn, since a machine's speed drifts
+        if weights == "fp16":
+            yield Entrant("Baton", "defaults", served(baton, "/ready"))
+        elif importlib.util.find_spec("torchao"):
+            yield Entrant(f"Baton {weights}", "--quantize", served([*baton, "--quantize", weights], "/ready"))
+        if openvino:
+            yield Entrant(f"OpenVINO {weights}", "8-bit KV", partial(_openvino, openvino, model, weights, requests))
 
     yield Entrant("generate()", "float32", partial(_generate, model, "float32"))
     # Without bf16 instructions, batches in bfloat16 are several times slower than in float32.
@@ -80,15 +90,33 @@ def _served(
     command: list[str], ready: str, model: str, fields: dict[str, Any], requests: int | None
 ) -> Iterator[Measure]:
     with running(command, ready) as server:
-
-        def run(name: str) -> dict[str, Any]:
-            shape = WORKLOADS[name]
-            if requests:
-                shape = dataclasses.replace(shape, requests=requests * shape.clients)
-            return measure(server.target(model, **fields), shape)
-
         warm(server.target(model, **fields))
-        yield run
+        yield lambda name: measure(server.target(model, **fields), _workload(name, requests))
+
+
+def _workload(name: str, requests: int | None) -> Workload:
+    shape = WORKLOADS[name]
+    return dataclasses.replace(shape, requests=requests * shape.clients) if requests else shape
+
+
+@contextlib.contextmanager
+def _openvino(python: str, model: str, weights: str, requests: int | None) -> Iterator[Measure]:
+    folder = str(fetch(model).folder)
+    command = [python, "-P", str(Path(__file__).with_name("openvino_peer.py")), model, folder, weights]
+    # Its telemetry is off under CI.
+    env = {name: os.environ[name] for name in ("HOME", "PATH")} | QUIET | {"CI": "true", "HF_HUB_OFFLINE": "1"}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env) as peer:
+
+        def run(shape: Workload) -> dict[str, Any]:
+            asked = {"chats": shape.chats(secrets.randbits(32)), "clients": shape.clients}
+            print(json.dumps(asked | {"max_tokens": shape.max_tokens}), file=peer.stdin, flush=True)
+            result = json.loads(peer.stdout.readline() or "{}")
+            if result.get("tokens") != shape.requests * shape.max_tokens:
+                raise BenchError(f"OpenVINO did not make every token: {result}")
+            return result
+
+        run(WARM_UP)
+        yield lambda name: run(_workload(name, requests))
 
 
 def _llama(

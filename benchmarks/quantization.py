@@ -1,33 +1,39 @@
-"""Weight memory and perplexity in bfloat16, int8 and int4, with the model loaded just as a worker loads it.
+"""Weight memory and perplexity in bfloat16, int8 and int4, from the logprobs that a worker gives a prompt.
+
+On a CPU each is measured again without the dot products, which shows what rounding the activations costs.
 
 python -m benchmarks.quantization [MODEL] [--text FILE] [--tokens N] [--devices cpu]
 """
 
 import argparse
+import gc
 import math
+import os
 from pathlib import Path
+from statistics import fmean
 
-import torch
 from transformers import AutoTokenizer
 
-from workers.model.loading import Loaded, load
-from workers.plan import plan
-from workers.protocol.logs import configure_logging
-from workers.protocol.settings import ModelSettings
+from tests.support.engines import request, run, start_service
+from workers.common.logs import configure_logging
 
 WINDOW = 512
 
 
-@torch.inference_mode()
-def perplexity(loaded: Loaded, ids: list[int]) -> float:
-    """Over windows that don't overlap."""
-    total, count = 0.0, 0
-    for start in range(0, len(ids) - 1, WINDOW):
-        window = torch.tensor(ids[start : start + WINDOW + 1], device=loaded.input_device)
-        logits = loaded.model(window[None, :-1], use_cache=False).logits[0].float()
-        total += torch.nn.functional.cross_entropy(logits, window[1:].to(logits.device), reduction="sum").item()
-        count += len(logits)
-    return math.exp(total / count)
+def measure(model: str, ids: list[int], **settings) -> tuple[int, float]:
+    """The weights' bytes, and the perplexity over windows that don't overlap."""
+    gc.collect()
+    service = start_service(model, dtype="bfloat16", max_context=2 * WINDOW, kv_memory="1GiB", **settings)
+    windows = [ids[start : start + WINDOW + 1] for start in range(0, len(ids) - 1, WINDOW)]
+    events = run(service.engine, *(request(each, 1, score_prompt=True) for each in windows))
+    logprobs = [own for event in events for own, _ in event["prompt_logprobs"]]
+    return service.handshake.deployment.weight_bytes, math.exp(-fmean(logprobs))
+
+
+def reference_text() -> str:
+    from pydoc_data.topics import topics
+
+    return " ".join(" ".join(topics[name] for name in ("objects", "execmodel")).split())
 
 
 def main() -> None:
@@ -38,22 +44,18 @@ def main() -> None:
     parser.add_argument("--devices", default="cpu")
     args = parser.parse_args()
     configure_logging()
-    if args.text:
-        text = args.text.read_text(encoding="utf-8")
-    else:
-        from pydoc_data.topics import topics
-
-        text = " ".join(" ".join(topics[name] for name in ("objects", "execmodel")).split())
-
-    print("| weights | memory | perplexity |\n|---|---|---|")
+    text = args.text.read_text(encoding="utf-8") if args.text else reference_text()
+    ids = AutoTokenizer.from_pretrained(args.model).encode(text)[: args.tokens + 1]
+    flags = os.environ.get("BATON_NATIVE_FLAGS", "-march=native")
+    builds = [flags, f"{flags} -DNO_DOTS"] if args.devices == "cpu" else [flags]
+    print("| Weights | MiB | Perplexity | In float32 arithmetic |\n|---|--:|--:|--:|")
     for method in (None, "int8", "int4"):
-        settings = ModelSettings(model=args.model, devices=args.devices, dtype="bfloat16", quantize=method)
-        (launch,) = plan([settings], alone=True)
-        ids = AutoTokenizer.from_pretrained(launch.folder).encode(text)[: args.tokens + 1]
-        loaded = load(launch)
-        size = loaded.deployment.weight_bytes / 2**20
-        print(f"| {method or 'bfloat16'} | {size:.0f} MiB | {perplexity(loaded, ids):.2f} |", flush=True)
-        del loaded
+        results = []
+        for build in builds:
+            os.environ["BATON_NATIVE_FLAGS"] = build
+            results.append(measure(args.model, ids, devices=args.devices, quantize=method))
+        perplexities = " | ".join(f"{each:.3f}" for _, each in results)
+        print(f"| {method or 'bfloat16'} | {results[0][0] / 2**20:.0f} | {perplexities} |", flush=True)
     print(f"\n{len(ids) - 1:,} tokens in windows of {WINDOW}")
 
 

@@ -8,11 +8,11 @@ import gc
 import random
 import time
 
+from workers.common.settings import DEFAULT_MODEL, ModelSettings
 from workers.engine.sequence import Sequence
 from workers.model import startup
 from workers.plan import plan
 from workers.protocol.messages import GenerateRequest, Sampling
-from workers.protocol.settings import DEFAULT_MODEL, ModelSettings
 
 
 def measure(runner: str, options: argparse.Namespace) -> str:

@@ -25,6 +25,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATON = [sys.executable, "-m", "gateway"]
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
 START_SECONDS = 900
+WARM_UP = Workload(clients=2, requests=2, shared_words=0, own_words=40, max_tokens=8)
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def measure(target: load.Target, shape: Workload, seed: int | None = None) -> di
 
 
 def warm(target: load.Target) -> None:
-    measure(target, Workload(clients=2, requests=2, shared_words=0, own_words=40, max_tokens=8))
+    measure(target, WARM_UP)
 
 
 def machine() -> str:

@@ -58,12 +58,14 @@ services:
       BATON_API_KEY:
       BATON_ADMIN_KEY:
       BATON_WORKER_SECRET:
+      BATON_DATABASE:  # sqlite:////data/baton.db is in a volume; for PostgreSQL, see deploy/compose.postgres.yml
       BATON_LOG_LEVEL:
       BATON_LOG_FORMAT:
     ports:
       - {host_ip: "${BATON_HOST:-127.0.0.1}", published: "${BATON_PORT:-8000}", target: 8000}
     volumes:
       - secrets:/secrets:ro
+      - data:/data
     healthcheck:
       <<: *health
       test: [CMD, python, -m, workers.protocol.probe, "8000", /ready]
@@ -143,6 +145,7 @@ services:
 
 volumes:
   secrets:
+  data:
   models:
   prometheus:
   grafana:

@@ -9,7 +9,7 @@ project = tomllib.loads(text)["project"]
 extras = project["optional-dependencies"]
 gateway_part = text[: text.index("# Workers only")]
 images = {
-    "gateway": tomllib.loads(gateway_part + "]")["project"]["dependencies"],
+    "gateway": tomllib.loads(gateway_part + "]")["project"]["dependencies"] + extras["postgres"],
     "worker": project["dependencies"] + extras["adapters"] + extras["quantize"],
 }
 print(*images[sys.argv[1]], sep="\n")

@@ -1,6 +1,6 @@
 """The gateway: speaks to clients in text, and to workers in token ids. It never imports torch."""
 
 from gateway.embedded import Server, serve
-from workers.protocol.errors import StartupError
+from workers.common.errors import StartupError
 
 __all__ = ["Server", "StartupError", "serve"]

@@ -1,15 +1,18 @@
 """The gateway's own settings. Each field is also a flag, a `BATON_*` variable and a key in the config file."""
 
+import os
 import re
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from workers.protocol.connection import CLIENT_TIMEOUT
-from workers.protocol.settings import Settings, Size
+from workers.common.connection import CLIENT_TIMEOUT
+from workers.common.settings import Settings, Size
 
-SECRETS = ("api_key", "admin_key", "key", "key_env")  # the fields whose values are never shown
+SECRETS = ("api_key", "admin_key", "key", "key_env", "database")  # the fields whose values are never shown
+SQLITE = "sqlite:///"
+NO_DATABASE = "none"
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d+)?")
 _HOST = re.compile(r"\*|[a-z0-9_.-]+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:]*")
@@ -29,6 +32,8 @@ class KeySettings(Settings):
     models: list[str] | None = None
     requests_per_minute: int | None = Field(default=None, ge=1)
     tokens_per_minute: int | None = Field(default=None, ge=1)
+    tokens_per_day: int | None = Field(default=None, ge=1)
+    tokens_per_month: int | None = Field(default=None, ge=1)
     cache_group: Name | None = None
 
     @model_validator(mode="after")
@@ -38,7 +43,26 @@ class KeySettings(Settings):
         return self
 
 
+def _tidy_image_host(host: str) -> str:
+    tidy = re.sub(r":(80|443)$", "", host.strip().lower())
+    if not re.fullmatch(r"([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d+)?", tidy):
+        raise ValueError(f"{host!r} is not a host; write one like cdn.example.com or files:8080, with no scheme or *")
+    return tidy
+
+
+def tidy_database(url: str) -> str:
+    """The URL, with ~ in a file's path expanded. An error never shows it, since it may hold a password."""
+    url = url.strip()
+    if url.startswith(SQLITE) and (path := url.removeprefix(SQLITE)) not in ("", ":memory:"):
+        return SQLITE + os.path.expanduser(path)  # noqa: PTH111  # pathlib raises for an unknown user
+    if url != NO_DATABASE and not re.match(r"postgres(ql)?(\+psycopg)?://", url):
+        raise ValueError("write sqlite:///PATH, postgresql://USER:PASSWORD@HOST/NAME, or none to store nothing")
+    return url
+
+
 class ServerSettings(Settings):
+    """The settings of the gateway itself."""
+
     model_config = ConfigDict(hide_input_in_errors=True)
 
     host: str = "127.0.0.1"
@@ -50,7 +74,7 @@ class ServerSettings(Settings):
     keys: list[KeySettings] = Field(default=[])
     """More keys, with weights and limits: the config file's [[keys]] tables, as a JSON list."""
     admin_key: str | None = Field(default=None, min_length=1, repr=False)
-    """The key that `baton reload` must send. It must differ from every API key."""
+    """The key that `baton reload` must send, and that sees every key's usage. It must differ from every API key."""
     allow_keyless: bool = False
     """Listen beyond loopback with no API key."""
     allowed_origins: list[str] = Field(default=[])
@@ -63,6 +87,12 @@ class ServerSettings(Settings):
     """Seconds that a client gets to send its headers, to send its body, and to read more of a reply."""
     max_body: Size = 8 * 2**20
     """The largest request body. Default: 8MiB."""
+    image_hosts: list[Annotated[str, AfterValidator(_tidy_image_host)]] = Field(default=[])
+    """The hosts that images may be fetched from, like cdn.example.com or files:8080. Default: none, only data URLs."""
+    strict_max_tokens: bool = False
+    """Refuse a request whose token limit passes the room left in the context, instead of giving it that room."""
+    truncate_inputs: bool = False
+    """Cut an embedder's input that is too long, unless its request sets `truncate` to false."""
     max_queue: int = Field(default=256, ge=0)
     """How many answers may wait for each model, beyond those that its workers run at once."""
     routing: Literal["prefix", "least-loaded"] = "prefix"
@@ -73,8 +103,21 @@ class ServerSettings(Settings):
     """Seconds that a request waits for a model whose only worker is being replaced."""
     worker_timeout: float = Field(default=10, gt=0)
     """Seconds of silence after which a worker counts as frozen."""
+    load_timeout: float = Field(default=60, gt=0)
+    """Seconds that a loading worker may go without progress, before `baton serve` ends it."""
     failover_timeout: float = Field(default=60, ge=0)
     """Seconds that a request waits for a worker to come back, before it fails."""
+    database: Annotated[str, AfterValidator(tidy_database)] | None = Field(default=None, repr=False)
+    """Where to keep usage, budgets, rate limits and stored responses: sqlite:///PATH, postgresql://USER@HOST/NAME, or
+    none. Default: memory, but `baton serve` keeps usage in ~/.local/share/baton/usage.db."""
+    database_timeout: float = Field(default=0.5, gt=0)
+    """Seconds that a request may wait for the database, before the gateway goes on alone."""
+    responses_in_memory: bool = False
+    """Keep stored responses out of --database."""
+    response_ttl: float = Field(default=30 * 86400, gt=0)
+    """Seconds after which a stored response expires. Default: 30 days."""
+    response_store_size: Size = 128 * 2**20
+    """The most that stored responses may take in all. Default: 128MiB."""
 
     @property
     def api_keys(self) -> list[KeySettings]:
@@ -83,12 +126,13 @@ class ServerSettings(Settings):
     def public(self) -> dict[str, Any]:
         """What the holder of any key may see: whether there are keys, but not whose."""
         hidden = {"api_key": bool(self.api_key), "admin_key": bool(self.admin_key), "keys": len(self.keys)}
+        hidden["database"] = self.database not in (None, NO_DATABASE)
         return self.model_dump(mode="json", exclude=set(hidden)) | hidden
 
     @field_validator("allowed_origins")
     @classmethod
     def _tidy_origins(cls, origins: list[str]) -> list[str]:
-        """As browsers send them: in lower case, with no slash and no default port."""
+        """The origins as browsers send them: in lower case, with no slash and no default port."""
         tidy = [origin.strip().lower().removesuffix("/") for origin in origins]
         if wrong := [origin for origin in tidy if not _ORIGIN.fullmatch(origin)]:
             raise ValueError(f"{wrong[0]!r} is not an origin; write one like https://app.example.com, or * alone")
@@ -108,4 +152,6 @@ class ServerSettings(Settings):
         if twice := [name for name, count in names.items() if count > 1]:
             taken = "`api_key` is named 'default', and `admin_key` 'admin'"
             raise ValueError(f"Two keys are named {twice[0]!r}. Give each its own `name` ({taken})")
+        if self.database and any("\0" in name for name in names):
+            raise ValueError("A key's name has a NUL in it, which a database can't hold. Rename the key")
         return self

@@ -14,6 +14,8 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v6
+        with:
+          fetch-depth: 0  # tests/release runs the released commit
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"

@@ -78,7 +78,7 @@ spec:
   selector: {app.kubernetes.io/name: baton-gateway}
   ports:
     - {name: http, port: 8000, targetPort: http}
-  # Stored responses and rate limits live in one gateway's memory, so a client must stay with it.
+  # With no database, stored responses and limits live in one gateway's memory, so a client must stay with it.
   sessionAffinity: ClientIP
   sessionAffinityConfig:
     clientIP: {timeoutSeconds: 86400}

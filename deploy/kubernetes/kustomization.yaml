@@ -11,6 +11,13 @@ resources:
   - autoscaler.yaml
   - monitoring  # a small Prometheus; leave it out if you have your own
 
+# With a GPU for each of autoscaler.yaml's maxReplicas, remove this patch, and workers keep serving through a rollout.
+patches: [{path: all-at-once.yaml}]
+
+components:
+  # - postgres  # for the gateways to share usage, limits and stored responses
+  # - tensor-split  # for workers that split the model by tensor over two GPUs each
+
 images:  # where you pushed them
   - {name: baton-gateway, newName: registry.example/baton-gateway, newTag: 0.1.0}
   - {name: baton-worker, newName: registry.example/baton-worker, newTag: 0.1.0}

@@ -6,7 +6,7 @@ spec:
   # No `replicas`: autoscaler.yaml owns that.
   progressDeadlineSeconds: 7500
   strategy:
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}  # so a rollout needs no spare GPU
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}  # so a rollout needs no spare GPU; see all-at-once.yaml
   selector:
     matchLabels: {app.kubernetes.io/name: baton-worker}
   template:
@@ -58,7 +58,8 @@ spec:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 5
           resources:
-            requests: {cpu: "2", memory: 8Gi}
+            # The storage is for `cache`, and fits an 8B model in 16 bits. Raise it for a larger one.
+            requests: {cpu: "2", memory: 8Gi, ephemeral-storage: 20Gi}
             limits: {nvidia.com/gpu: 1}
           securityContext:
             allowPrivilegeEscalation: false

@@ -33,6 +33,13 @@ groups:
         annotations:
           summary: The worker {{ $labels.worker }} is not ready. /status says why.
 
+      - alert: BatonDatabaseOut
+        expr: baton_database_out == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The gateway {{ $labels.instance }} has lost its database, and holds usage in memory. Read its log.
+
       - alert: BatonFailingOver
         # One lost worker moves many answers at once, which the window forgets before `for` is over.
         expr: sum by (model_name) (increase(baton_failovers_total[10m])) > 0

@@ -1,1 +1,1 @@
-"""One module for each dialect. Each turns a request into a generation, and its deltas into replies."""
+"""The dialects. Each translates a body into the plain types of `gateway.requests`, and its results into a reply."""

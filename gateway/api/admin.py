@@ -2,47 +2,48 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from starlette.responses import Response
 
-from gateway.api.http import Body, Call, json_reply
-from gateway.api.replies import KEEP_ALIVE_SECONDS, event
+from gateway.access.keys import Caller
+from gateway.api.body import Body
+from gateway.api.replies import KEEP_ALIVE_SECONDS, event, json_reply
 from gateway.errors import ApiError, unexpected
-from gateway.fleet import progress
-from workers.protocol.transport import EventStream, Write
+from gateway.requests.services import Services
+from gateway.supervisor.reload import Reloader
+from gateway.supervisor.source import progress_listener
+from workers.common.transport import EventStream, Write
 
 
 class ReloadRequest(Body):
     stream: bool = False
 
 
-async def reload(call: Call) -> Response:
+async def reload(services: Services, caller: Caller, body: ReloadRequest) -> Response:
     """Read the server's own config file again. With `stream`, events tell the progress, and the last the outcome."""
-    body = call.parse(ReloadRequest) if call.content else ReloadRequest()
     if body.model_extra:
         raise ApiError("A reload takes no settings. Write them in the server's config file.")
-    if (run := call.services.reload) is None:
+    if (reloader := services.reloader) is None:
         raise ApiError("This server has no config to read again.", status=409, code="reload_failed")
-    return EventStream(partial(_narrate, call, run)) if body.stream else json_reply(await run())
+    return EventStream(partial(_narrate, caller, reloader)) if body.stream else json_reply(await reloader.reload())
 
 
-async def _narrate(call: Call, run: Callable[[], Awaitable[dict[str, Any]]], write: Write) -> bytes:
+async def _narrate(caller: Caller, reloader: Reloader[Any], write: Write) -> bytes:
     events: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
 
     async def work() -> None:
-        progress.listener.set(lambda line: events.put_nowait({"progress": line}))
+        progress_listener.set(lambda line: events.put_nowait({"progress": line}))
         try:
-            events.put_nowait(await run())
+            events.put_nowait(await reloader.reload())
         except Exception as error:
-            failure = error if isinstance(error, ApiError) else unexpected(call.id)
-            call.caller.error = failure.code
+            failure = error if isinstance(error, ApiError) else unexpected(caller.id)
+            caller.error = failure.code
             events.put_nowait(failure.body)
 
-    task = asyncio.create_task(work())
-    try:
+    async with asyncio.TaskGroup() as group:
+        group.create_task(work())
         while True:
             data = b": waiting\n\n"
             with contextlib.suppress(TimeoutError):
@@ -52,5 +53,3 @@ async def _narrate(call: Call, run: Callable[[], Awaitable[dict[str, Any]]], wri
                 if "progress" not in news:
                     return data + b"data: [DONE]\n\n"
             await write(data)
-    finally:
-        task.cancel()

@@ -1,15 +1,14 @@
 """An answer as a row of blocks, each opened, grown and closed in turn: how Responses and Messages tell it."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Literal
 
 from starlette.responses import Response
 
-from gateway.api.http import Call, json_reply
-from gateway.api.replies import Json, event, relay
+from gateway.api.replies import Json, Reply, event, json_reply
 from gateway.errors import ApiError
-from gateway.generation import Generation
+from gateway.requests.generate import Generation
 from gateway.text.answer import CallDelta, Delta, Token
 
 Kind = Literal["reasoning", "text", "call"]
@@ -17,6 +16,8 @@ Kind = Literal["reasoning", "text", "call"]
 
 @dataclass
 class Block:
+    """One stretch of reasoning or text, or one call."""
+
     kind: Kind
     index: int
     call: CallDelta  # for a call, its first piece
@@ -28,12 +29,11 @@ class Block:
         return "".join(self.pieces)
 
 
-class BlockReply(ABC):
-    """A dialect says which events mark each step. A plain reply takes the same steps, and sends only `whole`."""
+class BlockReply(Reply):
+    """A reply told in blocks. A dialect says which events mark each step; a plain reply sends only `whole`."""
 
-    def __init__(self, call: Call, generation: Generation, shows_reasoning: bool = True) -> None:
-        self.call = call
-        self.generation = generation
+    def __init__(self, generation: Generation, shows_reasoning: bool = True) -> None:
+        super().__init__(generation)
         self.blocks: list[Block] = []
         self.last = Delta(0)  # at the end, it has the reason
         self._shows_reasoning = shows_reasoning
@@ -58,21 +58,16 @@ class BlockReply(ABC):
     def emit(self, kind: str, /, **fields: object) -> None:
         self._events.append({"type": kind, **fields})
 
-    async def respond(self, stream: bool) -> Response:
-        if stream:
-            return relay(
-                self.call, self.generation, opening=self._begin, news=self._take, closing=self._end, failing=self._fail
-            )
-        async with self.generation:
-            self._take(await self.generation.collect())
-        self._end()
+    async def plain(self) -> Response:
+        self.news(await self.generation.collect())
+        self.closing()
         return json_reply(self.whole())
 
-    def _begin(self) -> bytes:
+    def opening(self) -> bytes:
         self.began()
         return self._flush()
 
-    def _take(self, deltas: list[Delta]) -> bytes:
+    def news(self, deltas: list[Delta]) -> bytes:
         for delta in deltas:
             self.last = delta
             for call in delta.calls:
@@ -89,14 +84,14 @@ class BlockReply(ABC):
                     self._grow("call", call.arguments)
         return self._flush()
 
-    def _end(self) -> bytes:
+    def closing(self) -> bytes:
         if not self.blocks:
             self._open("text")
         self.closed(self.blocks[-1], cut_short=self.last.finish == "length")
         self.ended()
         return self._flush()
 
-    def _fail(self, error: ApiError) -> bytes:
+    def failing(self, error: ApiError) -> bytes:
         self.failed(error)
         return self._flush()
 
@@ -117,4 +112,8 @@ class BlockReply(ABC):
 
     def _flush(self) -> bytes:
         events, self._events = self._events, []
-        return b"".join(b"event: %s\n%s" % (each["type"].encode(), event(each)) for each in events)
+        return named_events(events)
+
+
+def named_events(events: list[Json]) -> bytes:
+    return b"".join(b"event: %s\n%s" % (each["type"].encode(), event(each)) for each in events)

@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from pydantic.json_schema import models_json_schema
 from starlette.responses import Response
 
-from gateway.api.http import Call, Route
+from gateway.access.keys import Caller
 from gateway.api.replies import Json
+from gateway.api.route import Handler, PathParams, Route
+from gateway.requests.services import Services
 
 _PARAMETER = re.compile(r"\{(\w+)(?::\w+)?\}")
 _TEXT: Json = {"type": "string"}
@@ -31,14 +33,14 @@ _ERROR = {
 }
 
 
-def describing(routes: Callable[[], Sequence[Route]]) -> Callable[[Call], Awaitable[Response]]:
+def describing(routes: Callable[[], Sequence[Route]]) -> Handler:
     """The route's handler. It asks for the routes late, since it is one of them."""
 
     @cache
     def content() -> bytes:
         return json.dumps(describe(routes())).encode()  # orjson refuses the bound of `seed`
 
-    async def openapi(call: Call) -> Response:
+    async def openapi(services: Services, caller: Caller, path: PathParams) -> Response:
         return Response(content(), media_type="application/json")
 
     return openapi
@@ -80,6 +82,8 @@ def _operation(route: Route, body: Json | None) -> Json:
             "default": {"description": "An error", "content": as_json({"$ref": "#/components/schemas/Error"})},
         },
     }
+    for name, schema in (route.query.model_json_schema()["properties"] if route.query else {}).items():
+        operation["parameters"].append({"name": name, "in": "query", "schema": schema})
     if body:
         operation["requestBody"] = {"required": True, "content": as_json(body)}
         operation["responses"]["200"]["content"] = as_json({"type": "object"}) | (

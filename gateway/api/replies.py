@@ -1,21 +1,21 @@
-"""How a generation is streamed, and the envelope that OpenAI's chat and text completions share."""
+"""How a generation becomes a reply: the stream that every dialect shares, and OpenAI's envelope of choices."""
 
 import asyncio
 import re
 import time
-from collections.abc import Callable, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
 import orjson
 from starlette.responses import Response
 
-from gateway.api.http import Call, json_reply
-from gateway.api.options import StreamOptions
 from gateway.errors import ApiError, unexpected
-from gateway.generation import Generation
+from gateway.requests.generate import Generation
 from gateway.text.answer import Delta, Token
-from gateway.text.decoding import Vocabulary
-from workers.protocol.transport import EventStream, Write
+from gateway.text.vocabulary import Vocabulary
+from workers.common.fair_pool import in_thread
+from workers.common.transport import EventStream, Write
 
 Json = dict[str, Any]
 
@@ -23,85 +23,140 @@ KEEP_ALIVE_SECONDS = 5.0  # proxies close idle streams
 MANY_LOGPROBS = 256  # a reply with more is built in a thread, so that streams go on
 _LINE_BREAKS = re.compile(b"\xc2\x85|\xe2\x80[\xa8\xa9]")  # legal in JSON, but some clients split lines at them
 _DONE = b"data: [DONE]\n\n"
+_COMMENT = b": waiting\n\n"
 
 
-def envelope(kind: str, reply_id: str, generation: Generation) -> Json:
-    return {
-        "id": reply_id,
-        "object": kind,
-        "created": int(time.time()),
-        "model": generation.model.name,
-        "system_fingerprint": f"fp_{generation.model.handshake.fingerprint}",
-    }
+class Reply(ABC):
+    """A generation in one dialect's words. A subclass says what to send; this keeps the stream's rules."""
 
+    def __init__(self, generation: Generation) -> None:
+        self.generation = generation
+        self.request_id = generation.caller.id
 
-async def plain_reply(generation: Generation, head: Json, choice: Callable[[Delta], Json]) -> Response:
-    async with generation:
-        answers = await generation.collect()
+    @abstractmethod
+    async def plain(self) -> Response:
+        """The reply when it is not streamed."""
 
-    def reply() -> Response:
-        return json_reply(head | {"choices": [choice(answer) for answer in answers], "usage": _usage(generation)})
+    @abstractmethod
+    def opening(self) -> bytes: ...
+    @abstractmethod
+    def news(self, deltas: list[Delta]) -> bytes: ...
+    @abstractmethod
+    def closing(self) -> bytes: ...
+    @abstractmethod
+    def failing(self, error: ApiError) -> bytes: ...
 
-    is_large = sum(len(answer.tokens) for answer in answers) > MANY_LOGPROBS
-    return await asyncio.to_thread(reply) if is_large else reply()
+    def idle(self) -> bytes:
+        """What keeps a stream open while there is no news."""
+        return _COMMENT
 
+    async def last_events(self, news: bytes, write: Write) -> bytes:
+        """The last news and the closing, which go out together unless a dialect must wait between them."""
+        return news + self.closing()
 
-def streamed_reply(
-    call: Call,
-    generation: Generation,
-    head: Json,
-    options: StreamOptions,
-    choice: Callable[[Delta], Json],
-    opening: Iterable[Json] = (),
-) -> Response:
-    def chunks(choices: Iterable[Json]) -> bytes:
-        tail: Json = {"usage": None} if options.include_usage else {}
-        if options.continuous_usage_stats:
-            tail = {"usage": _usage(generation)}
-        return b"".join(event({**head, "choices": [each], **tail}) for each in choices)
+    async def respond(self, stream: bool) -> Response:
+        return EventStream(self._stream) if stream else await self.plain()
 
-    def closing() -> bytes:
-        return (event(head | {"choices": [], "usage": _usage(generation)}) if options.include_usage else b"") + _DONE
-
-    return relay(
-        call,
-        generation,
-        opening=lambda: chunks(opening),
-        news=lambda deltas: chunks(map(choice, deltas)),
-        closing=closing,
-        failing=lambda error: event(error.body) + _DONE,
-    )
-
-
-def relay(
-    call: Call,
-    generation: Generation,
-    *,
-    opening: Callable[[], bytes],
-    news: Callable[[list[Delta]], bytes],
-    closing: Callable[[], bytes],
-    failing: Callable[[ApiError], bytes],
-) -> Response:
-    """Every dialect's stream. It is kept open while it waits, and ends in exactly one closing or one error."""
-
-    async def produce(write: Write) -> bytes:
-        ticker = _Ticker(generation.wake)
+    async def _stream(self, write: Write) -> bytes:
+        """Write the events. The stream is kept open while it waits, and ends in exactly one closing or one error."""
+        generation = self.generation
+        self._keep_alive()
         try:
-            async with generation:
-                data = opening()
+            async with generation.running():
+                data = self.opening()
                 while not generation.done:
                     await write(data)
-                    data = news(await generation.next()) or b": waiting\n\n"
-            return data + closing()
+                    deltas = await generation.next()
+                    if _is_large(deltas):
+                        data = await in_thread(self.news, deltas) or _COMMENT
+                    else:
+                        data = (self.news(deltas) or _COMMENT) if deltas else self.idle()
+            return await self.last_events(data, write)
         except Exception as error:
-            failure = error if isinstance(error, ApiError) else unexpected(call.id)
-            call.services.metrics.errors.labels(failure.status).inc()
-            call.caller.error = failure.code or "server_error"
-            return failing(failure)
+            failure = error if isinstance(error, ApiError) else unexpected(self.request_id)
+            generation.services.metrics.errors.labels(failure.status).inc()
+            generation.caller.error = failure.code or "server_error"
+            return self.failing(failure)
         finally:
-            ticker.handle.cancel()
+            self._timer.cancel()
 
-    return EventStream(produce)
+    def _keep_alive(self) -> None:
+        """Wake the stream now and then. One timer costs less than a timeout around each wait."""
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        self.generation.wake()
+        self._keep_alive()
+
+
+class ChoicesReply(Reply):
+    """A reply in OpenAI's envelope, whole or in chunks. A subclass says what one choice looks like."""
+
+    def __init__(
+        self, generation: Generation, kind: str, id_prefix: str, include_usage: bool, continuous_usage: bool
+    ) -> None:
+        super().__init__(generation)
+        self._include_usage = include_usage
+        self._continuous_usage = continuous_usage
+        self._head = {
+            "id": f"{id_prefix}-{self.request_id}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": generation.model.public_name,
+            "system_fingerprint": f"fp_{generation.model.handshake.fingerprint}{generation.model.adapter[:8]}",
+        }
+
+    @abstractmethod
+    def whole(self, answer: Delta) -> Json:
+        """A choice of a plain reply."""
+
+    @abstractmethod
+    def part(self, delta: Delta) -> Json:
+        """A choice of a chunk."""
+
+    async def plain(self) -> Response:
+        answers = await self.generation.collect()
+
+        def reply() -> Response:
+            return json_reply(self._head | {"choices": list(map(self.whole, answers)), "usage": self._usage()})
+
+        return await in_thread(reply) if _is_large(answers) else reply()
+
+    def opening(self) -> bytes:
+        return b""
+
+    def news(self, deltas: list[Delta]) -> bytes:
+        return self.chunks(map(self.part, deltas))
+
+    def closing(self) -> bytes:
+        return (event(self._head | {"choices": [], "usage": self._usage()}) if self._include_usage else b"") + _DONE
+
+    def failing(self, error: ApiError) -> bytes:
+        return event(error.body) + _DONE
+
+    def chunks(self, choices: Iterable[Json]) -> bytes:
+        tail: Json = {"usage": None} if self._include_usage else {}
+        if self._continuous_usage:
+            tail = {"usage": self._usage()}
+        return b"".join(event({**self._head, "choices": [each], **tail}) for each in choices)
+
+    def _usage(self) -> Json:
+        usage = self.generation.usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        }
+
+
+def _is_large(deltas: list[Delta]) -> bool:
+    return sum(len(delta.tokens) for delta in deltas) > MANY_LOGPROBS
+
+
+def json_reply(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(orjson.dumps(content), status, headers, "application/json")
 
 
 def event(data: Json) -> bytes:
@@ -121,26 +176,3 @@ def token_logprobs(tokens: list[Token], vocabulary: Vocabulary) -> list[Json]:
         for token in tokens
         if token.logprob
     ]
-
-
-class _Ticker:
-    """One timer for each stream, which costs less than a timeout around each wait."""
-
-    def __init__(self, tick: Callable[[], None]) -> None:
-        self._tick = tick
-        self.handle = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._fire)
-
-    def _fire(self) -> None:
-        self._tick()
-        self.handle = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._fire)
-
-
-def _usage(generation: Generation) -> Json:
-    usage = generation.usage
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-    }

@@ -5,13 +5,17 @@ from typing import Any, Literal
 from pydantic import Field
 from starlette.responses import Response
 
-from gateway.api import chat
-from gateway.api.access import permitted_names
-from gateway.api.http import Body, Call, json_reply
+from gateway.access.admission import may_generate
+from gateway.access.keys import Caller
+from gateway.api.body import Body
+from gateway.api.replies import json_reply
+from gateway.api.route import PathParams
 from gateway.api.translation import parse_chat
-from gateway.caller import Key
 from gateway.errors import ApiError
-from gateway.fleet.fleet import ROUTE_OF, Fleet, Model
+from gateway.fleet.fleet import ROUTE_OF, ServedModel
+from gateway.requests.prepare import render_chat
+from gateway.requests.services import Services
+from workers.common.fair_pool import in_thread
 
 MAX_TOKENS = 2**18  # or the model's context, if that is longer; a tokenizer takes 500 bytes for each while it works
 
@@ -38,12 +42,11 @@ class DetokenizeRequest(Body):
     tokens: list[int] = Field(max_length=4 * MAX_TOKENS)
 
 
-async def tokenize(call: Call) -> Response:
-    body = call.parse(TokenizeRequest)
+async def tokenize(services: Services, caller: Caller, body: TokenizeRequest) -> Response:
     if (body.prompt is None) == (body.messages is None):
         raise ApiError("Send either `prompt` or `messages`.", "prompt")
     if body.prompt is not None:
-        model = await _model(call, body.model)
+        model = await _model(services, caller, body.model)
         ids = await _encode(model, body.prompt, body.add_special_tokens is not False)
     elif body.add_special_tokens:
         raise ApiError(
@@ -51,14 +54,13 @@ async def tokenize(call: Call) -> Response:
         )
     else:
         fields = {name: getattr(body, name) for name in ("model", "messages", "tools", "chat_template_kwargs")}
-        model, ids = await chat.render(call, await parse_chat(call, fields))
-    names = _names(model, ids) if body.return_token_strs else None
+        model, ids = await render_chat(services, caller, (await parse_chat(fields)).prompt())
+    names = await in_thread(_names, model, ids) if body.return_token_strs else None
     return json_reply({"count": len(ids), "max_model_len": model.max_context, "tokens": ids, "token_strs": names})
 
 
-async def detokenize(call: Call) -> Response:
-    body = call.parse(DetokenizeRequest)
-    vocabulary = (await _model(call, body.model)).tokenizer.vocabulary
+async def detokenize(services: Services, caller: Caller, body: DetokenizeRequest) -> Response:
+    vocabulary = (await _model(services, caller, body.model)).tokenizer.vocabulary
     size = len(vocabulary.pieces)
     if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < size:
         raise ApiError(f"`tokens` has an id outside this model's, which are 0 to {size - 1}.", "tokens")
@@ -66,8 +68,8 @@ async def detokenize(call: Call) -> Response:
     return json_reply({"prompt": text.removeprefix(" ") if vocabulary.strips_space else text})
 
 
-async def tokenizer_info(call: Call) -> Response:
-    model = await _model(call, call.path_params.get("name"))
+async def tokenizer_info(services: Services, caller: Caller, path: PathParams) -> Response:
+    model = await _model(services, caller, path.get("name"))
     tokenizer = model.tokenizer
     if tokenizer.local is not None:
         info = {**tokenizer.local.special_tokens_map, "chat_template": tokenizer.local.chat_template}
@@ -75,22 +77,19 @@ async def tokenizer_info(call: Call) -> Response:
         marks = {"bos_token": tokenizer.prefix_ids, "eos_token": model.handshake.stop_ids}
         info = {name: _names(model, ids)[0] for name, ids in marks.items() if ids}
     unknown = dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token", "chat_template"))
-    return json_reply(unknown | info | {"model": model.name, "model_max_length": model.max_context})
+    return json_reply(unknown | info | {"model": model.public_name, "model_max_length": model.max_context})
 
 
-async def _model(call: Call, name: str | None) -> Model:
-    """Any model has a tokenizer. These routes' clients often name none, and then mean the one that generates."""
-    means_generator = name is None and may_generate(call.services.fleet, call.caller.key)
-    return await call.admit(name, ["generate"] if means_generator else ROUTE_OF)
+async def _model(services: Services, caller: Caller, name: str | None) -> ServedModel:
+    """The model whose tokenizer is meant. These routes' clients often name none, and mean the one that generates."""
+    means_generator = name is None and may_generate(services.fleet, caller.key)
+    model = await services.admission.admit(caller, name, ["generate"] if means_generator else ROUTE_OF)
+    if model.handshake.reads_text:
+        raise ApiError(f"{model.name} is a spaCy pipeline, which has no token ids. Its route is /classify.", "model")
+    return model
 
 
-def may_generate(fleet: Fleet, key: Key) -> bool:
-    names = set(permitted_names(fleet, key))
-    workers = (worker for worker in fleet.workers if not names.isdisjoint(worker.names))
-    return any(worker.handshake and worker.handshake.task == "generate" for worker in workers)
-
-
-async def _encode(model: Model, text: str, special: bool) -> list[int]:
+async def _encode(model: ServedModel, text: str, special: bool) -> list[int]:
     limit = max(MAX_TOKENS, model.max_context)
     try:
         return await model.tokenizer.encode_text(text, limit, add_special=special)
@@ -101,7 +100,7 @@ async def _encode(model: Model, text: str, special: bool) -> list[int]:
         raise ApiError(message, "prompt", code="max_tokens_per_request") from None
 
 
-def _names(model: Model, ids: list[int]) -> list[str]:
+def _names(model: ServedModel, ids: list[int]) -> list[str]:
     if model.tokenizer.local is not None:
         return list(model.tokenizer.local.convert_ids_to_tokens(ids))
     return [model.tokenizer.vocabulary.pieces[index].decode(errors="backslashreplace") for index in ids]

@@ -3,38 +3,35 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import orjson
 from pydantic import Field
 
-from gateway.api.chat import ChatRequest
-from gateway.api.http import Body, Call
-from gateway.api.options import Sampled
+from gateway.api.body import Body, parse
+from gateway.api.openai.chat import ChatRequest
+from gateway.api.openai.options import SamplingOptions
 from gateway.api.replies import Json
 from gateway.errors import ApiError
 
 
-class Translated(Sampled):
+class TranslatedRequest(SamplingOptions):
     """The fields that pass into the chat as they are."""
 
     chat_template_kwargs: dict[str, Any] = Field({})
 
     def as_chat(self, **fields: Any) -> Json:
-        return {name: getattr(self, name) for name in Translated.model_fields} | fields
+        return {name: getattr(self, name) for name in TranslatedRequest.model_fields} | fields
 
 
-async def parse_chat(call: Call, fields: Json) -> ChatRequest:
-    """Checked just as if a client had sent it."""
-    inner = replace(call, content=orjson.dumps(fields))
-    await inner.read_ahead(ChatRequest)
-    return inner.parse(ChatRequest)
+async def parse_chat(fields: Json) -> ChatRequest:
+    """The chat that a dialect has built, checked just as if a client had sent it."""
+    return await parse(ChatRequest, orjson.dumps(fields))
 
 
 @contextmanager
 def own_names(names: Mapping[str, str]) -> Iterator[None]:
-    """Errors about a chat's fields come out naming the dialect's. Each key is a pattern for the start of a path."""
+    """Make errors about a chat's fields name the dialect's. Each key is a pattern for the start of a path."""
 
     def rename(path: str) -> str:
         for pattern, name in names.items():
@@ -51,7 +48,7 @@ def own_names(names: Mapping[str, str]) -> Iterator[None]:
 
 
 class Transcript:
-    """Builds a chat's messages from a dialect's smaller pieces. Many templates insist that roles take turns."""
+    """Builds a chat's messages from a dialect's smaller pieces."""
 
     def __init__(self) -> None:
         self._turns: list[Json] = []  # texts stay in pieces until the end, since joining as they come is quadratic
@@ -63,6 +60,10 @@ class Transcript:
 
     def say(self, role: str, text: str) -> None:
         self._turn(role)["content"] += [text] if text else []
+
+    def begin(self, role: str) -> None:
+        """Begin a turn, even after one of the same role."""
+        self._turns.append({"role": role, "content": []})
 
     def think(self, text: str) -> None:
         self._turn("assistant").setdefault("reasoning_content", []).append(text)
@@ -76,11 +77,11 @@ class Transcript:
 
     def _turn(self, role: str) -> Json:
         if not self._turns or self._turns[-1]["role"] != role:
-            self._turns.append({"role": role, "content": []})
+            self.begin(role)
         return self._turns[-1]
 
 
 def require(body: Body, kind: str, *names: str) -> None:
-    """For an object whose `type` decides which fields it needs. A union would put the type in an error's path."""
+    """Check the fields that an object's `type` needs. A union would put the type in an error's path."""
     if missing := [name for name in names if getattr(body, name) is None]:
         raise ValueError(f"the type {kind!r} needs `{missing[0]}`")

@@ -18,11 +18,13 @@ PERCENTILES = (50, 90, 99)
 
 
 class BenchError(Exception):
-    """A run with a failed request has no honest result."""
+    """A failed request, after which a run has no honest result."""
 
 
 @dataclass(frozen=True)
 class Target:
+    """The server to measure, and how to call it."""
+
     url: str  # up to and including /v1
     model: str | None = None
     api_key: str | None = None
@@ -39,7 +41,9 @@ class Target:
 
 
 @dataclass
-class Reply:
+class Timing:
+    """What was measured of one answer."""
+
     sent: float
     arrivals: list[float] = field(default_factory=list)  # of each chunk that had text
     text: str = ""
@@ -57,10 +61,10 @@ async def first_model(target: Target) -> str:
         raise BenchError(f"Could not list the models at {target.url}: {problem}. {fix}") from None
 
 
-async def ask(client: httpx.AsyncClient, target: Target, messages: Messages, max_tokens: int) -> Reply:
+async def ask(client: httpx.AsyncClient, target: Target, messages: Messages, max_tokens: int) -> Timing:
     body: dict[str, Any] = {"model": target.model, "messages": messages, "max_tokens": max_tokens, **SAMPLING}
     body |= {"stream": True, "stream_options": {"include_usage": True}, **target.fields}
-    reply, rest = Reply(time.perf_counter()), b""
+    reply, rest = Timing(time.perf_counter()), b""
     try:
         async with client.stream("POST", "chat/completions", json=body) as response:
             if response.status_code != 200:
@@ -78,7 +82,7 @@ async def ask(client: httpx.AsyncClient, target: Target, messages: Messages, max
     return reply
 
 
-def _note(reply: Reply, chunk: dict[str, Any]) -> None:
+def _note(reply: Timing, chunk: dict[str, Any]) -> None:
     if chunk.get("error"):
         raise BenchError(f"A stream ended in an error: {chunk['error']}")
     reply.usage = chunk.get("usage") or reply.usage
@@ -111,8 +115,8 @@ async def run(
     return summarise(replies, time.perf_counter() - began)
 
 
-def summarise(replies: list[Reply], seconds: float) -> dict[str, Any]:
-    """A chunk may hold several tokens, so the time between tokens is each answer's mean; pauses show between chunks."""
+def summarise(replies: list[Timing], seconds: float) -> dict[str, Any]:
+    """A run's figures. A chunk may hold several tokens, so the time between tokens is each answer's mean."""
     tokens = sum(reply.usage["completion_tokens"] for reply in replies)
     spoken = [reply for reply in replies if reply.arrivals]
     paces = [
@@ -135,7 +139,7 @@ def summarise(replies: list[Reply], seconds: float) -> dict[str, Any]:
 
 
 def _percentiles(seconds: list[float]) -> dict[str, float | None]:
-    """By nearest rank, so that each figure is one that was really measured."""
+    """Percentiles by nearest rank, so that each figure is one that was really measured."""
     ordered = sorted(seconds)
     return {
         f"p{rank}": round(1000 * ordered[math.ceil(rank * len(ordered) / 100) - 1], 2) if ordered else None

@@ -37,6 +37,8 @@ Messages = list[dict[str, str]]
 
 @dataclass(frozen=True)
 class Workload:
+    """A kind of load: its prompts, its answers and its clients."""
+
     clients: int  # each sends its next request when its last has ended
     requests: int
     shared_words: int  # in a system prompt that all requests have

@@ -15,7 +15,7 @@ from gateway.bench.workloads import WORKLOADS
 from gateway.cli.clients import key_option
 from gateway.cli.options import parse_json, spellings
 from gateway.cli.remote import DEFAULT_URL, parse_url, root_url
-from workers.protocol.transport import clean_secret
+from workers.common.transport import clean_secret
 
 COUNT = click.IntRange(min=1)
 ROWS = {

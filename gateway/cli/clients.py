@@ -10,7 +10,7 @@ import click
 from gateway.cli.conversation import Conversation
 from gateway.cli.overview import overview
 from gateway.cli.remote import DEFAULT_URL, Json, Remote, RemoteError, printable
-from gateway.reload import summary
+from gateway.supervisor.reload import summary
 
 url_option = click.option(
     "--url",
@@ -93,7 +93,13 @@ def reload(url: str, admin_key: str | None) -> None:
 
 
 def _first_generator(body: Json) -> str:
-    tasks = [(worker.get("task"), worker["model"]) for worker in body["workers"]]
+    allowed = body.get("allowed_models")  # an older server says neither this nor its adapters
+    tasks = [
+        (worker.get("task"), name)
+        for worker in body["workers"]
+        for name in (worker["model"], *(each["name"] for each in worker.get("adapters", ())))
+        if allowed is None or name in allowed
+    ]
     if names := [name for task, name in tasks if task == "generate"]:
         return str(names[0])
     if tasks and all(task for task, _ in tasks):

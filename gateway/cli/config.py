@@ -15,9 +15,9 @@ from pydantic import BaseModel, ValidationError
 
 from gateway.cli.options import spellings
 from gateway.config import SECRETS, KeySettings, ServerSettings
-from workers.protocol.errors import StartupError
-from workers.protocol.settings import ModelSettings, SamplingDefaults
-from workers.protocol.transport import clean_secret
+from workers.common.errors import StartupError
+from workers.common.settings import ModelSettings, SamplingDefaults
+from workers.common.transport import clean_secret
 
 log = logging.getLogger("baton")
 
@@ -27,6 +27,8 @@ S = TypeVar("S", bound=BaseModel)
 
 @dataclass(frozen=True)
 class Config:
+    """All that flags, variables and the config file say."""
+
     server: ServerSettings
     models: list[ModelSettings]
     workers: list[str]  # URLs, for `baton gateway`
@@ -41,9 +43,11 @@ def load_config(path: Path | None, flags: Table) -> Config:
     if not isinstance(workers, list) or not all(isinstance(url, str) for url in workers):
         raise StartupError(f'{where}: `workers` must be a list of URLs, like ["http://host:8001"].')
     models = _listed_models(table, flags, where) if "models" in table else [_model(table, {}, flags, where)]
-    names = Counter(name for model in models for name in (model.served_name, *model.aliases))
+    names = Counter(name for model in models for name in (model.served_name, *model.aliases, *model.lora))
     if twice := [name for name, count in names.items() if count > 1]:
-        raise StartupError(f"The name {twice[0]!r} is used twice. Give each model its own `name` and `aliases`.")
+        raise StartupError(
+            f"The name {twice[0]!r} is used twice. Give each model its own `name`, `aliases` and `lora`."
+        )
     server = _server(table, flags, where)
     if "models" in table and len(models) == len(table["models"]):
         for key in server.keys:
@@ -73,7 +77,7 @@ def _listed_models(table: Table, flags: Table, where: str) -> list[ModelSettings
 
 
 def _model(shared: Table, own: Table, flags: Table, where: str) -> ModelSettings:
-    """Its own keys go before those at the top of the file, and flags before both. `sampling` merges value by value."""
+    """One model's settings: flags, then its own keys, then the file's. `sampling` merges value by value."""
     sampling: Table = {}
     layers = []
     for layer, place in ((shared, where), (own, where), (flags, spellings("sampling"))):
@@ -86,7 +90,7 @@ def _model(shared: Table, own: Table, flags: Table, where: str) -> ModelSettings
 
 
 def _server(table: Table, flags: Table, where: str) -> ServerSettings:
-    """What only a gateway needs, such as a key beyond loopback, is checked in `Keys.update`."""
+    """The server's settings. What only a gateway needs, such as a key beyond loopback, `Keys.update` checks."""
     entries, source = (flags["keys"], spellings("keys")) if "keys" in flags else (table.get("keys", []), where)
     if not _is_tables(entries):
         raise StartupError(f"{source}: write each key as its own [[keys]] table, or in JSON as an object in a list.")
@@ -130,7 +134,7 @@ def _read(path: Path) -> Table:
 
 
 def _checked(table: Table, valid: Collection[str], where: str) -> Table:
-    """Keys may be spelt like their flags, with dashes."""
+    """The table with its keys checked. They may be spelt like their flags, with dashes."""
     result = {}
     for key, value in table.items():
         name = key.replace("-", "_")

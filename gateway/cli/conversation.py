@@ -12,6 +12,8 @@ HELP = "/new forgets the chat, /retry asks again, and /quit or Ctrl-D leaves. Ct
 
 
 class Conversation:
+    """The history of a chat in the terminal."""
+
     def __init__(self, remote: Remote, request: Json, system: str | None) -> None:
         self._remote = remote
         self._request = request  # all but the messages
@@ -65,6 +67,8 @@ class Conversation:
 
 
 class _Printer:
+    """The terminal's view of an answer as it comes."""
+
     def __init__(self) -> None:
         self.text = ""
         self._reasoning = False  # its last line is still open
@@ -108,5 +112,5 @@ def _note(text: str) -> None:
 
 
 def _whole(text: str) -> str:
-    """Python keeps an argument's undecodable bytes as half pairs, which JSON can't carry."""
+    """The text as JSON can carry it: Python keeps an argument's undecodable bytes as half pairs."""
     return text.encode(errors="replace").decode()

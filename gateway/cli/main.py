@@ -9,21 +9,23 @@ from typing import Any
 
 import click
 
-from gateway import server
 from gateway.cli.bench import bench
 from gateway.cli.clients import chat, reload, status
 from gateway.cli.compose import compose
 from gateway.cli.compose.secrets import setup, with_secrets
 from gateway.cli.config import load_config
 from gateway.cli.options import config_option, model_argument, model_options, settings_options
+from gateway.cli.usage import usage
 from gateway.config import ServerSettings
-from gateway.fleet.discovery import Discovery, parse_source
-from gateway.fleet.supervisor import Supervisor
-from gateway.services import Services
-from workers.protocol.errors import StartupError
-from workers.protocol.logs import configure_logging, set_log_format
-from workers.protocol.settings import ModelSettings
-from workers.protocol.transport import clean_secret
+from gateway.database.client import usage_file
+from gateway.requests.services import Services
+from gateway.server import process
+from gateway.supervisor.discovery import Discovery, parse_source
+from gateway.supervisor.supervisor import Supervisor
+from workers.common.errors import StartupError
+from workers.common.logs import configure_logging, set_log_format
+from workers.common.settings import ModelSettings
+from workers.common.transport import clean_secret
 
 log = logging.getLogger("baton")
 
@@ -32,6 +34,8 @@ WORKER_HELP = "One for each worker, or dns+http://NAME:PORT for one at each addr
 
 
 class Commands(click.Group):
+    """The group of commands, which sets up the log and shows a StartupError as one line."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             configure_logging()
@@ -43,7 +47,7 @@ class Commands(click.Group):
             sys.exit(130)
 
     def _warn_of_misspelt_variables(self) -> None:
-        """Only near misses, since a `key_env` or a Kubernetes Service may begin with BATON_ too."""
+        """Warn only of near misses, since a `key_env` or a Kubernetes Service may begin with BATON_ too."""
         known = {str(each.envvar) for command in self.commands.values() for each in command.params if each.envvar}
         names = {each.removeprefix("BATON_") for each in (*known, *VARIABLES_ONLY)}
         given = {each.removeprefix("BATON_") for each in os.environ if each.startswith("BATON_")}
@@ -79,10 +83,10 @@ def serve(config: Path | None, **flags: Any) -> None:
             raise StartupError(f"{config} lists `workers`, but `baton serve` starts its own. Use `baton gateway`.")
         return settings.server, settings.models
 
-    def hire(models: list[ModelSettings], services: Services) -> Supervisor:
-        return Supervisor(models, services.monitor, lambda: services.settings.shutdown_timeout)
+    def supervise(models: list[ModelSettings], services: Services) -> Supervisor:
+        return Supervisor(models, services.monitor, lambda: services.config.settings)
 
-    sys.exit(server.run(read, hire))
+    sys.exit(process.run(read, supervise, usage_file()))
 
 
 @main.command()
@@ -102,7 +106,7 @@ def gateway(urls: tuple[str, ...], config: Path | None, **flags: Any) -> None:
             raise StartupError("Name at least one worker, like --worker http://127.0.0.1:8001.")
         return settings.server, sources
 
-    sys.exit(server.run(read, lambda sources, services: Discovery(sources, _worker_secret(), services.monitor)))
+    sys.exit(process.run(read, lambda sources, services: Discovery(sources, _worker_secret(), services.monitor)))
 
 
 @main.command()
@@ -128,7 +132,7 @@ def worker(config: Path | None, host: str | None, port: int, **flags: Any) -> No
     settings, *others = loaded.models
     if others:
         raise StartupError(f"{config} has several models, and a worker runs one. Name it: baton worker MODEL.")
-    from workers.main import run_alone
+    from workers.server.main import run_alone
 
     run_alone(settings, host or "127.0.0.1", port, _worker_secret(), loaded.server.shutdown_timeout)
 
@@ -144,13 +148,13 @@ def doctor(config: Path | None, **flags: Any) -> None:
     """
     asked = config is not None or any(value is not None for value in flags.values())
     models = load_config(config, flags).models if asked else []
-    from workers.doctor import examine
+    from workers.plan.doctor import examine
 
     if not examine(models, click.echo):
         sys.exit(1)
 
 
-for command in (bench, chat, status, reload, compose, setup, with_secrets):
+for command in (bench, chat, status, usage, reload, compose, setup, with_secrets):
     main.add_command(command)
 
 

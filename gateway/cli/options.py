@@ -9,11 +9,12 @@ import click
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from workers.protocol.settings import ModelSettings
+from workers.common.settings import ModelSettings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 METAVARS = {"TIMEOUT": "SECONDS", "BODY": "SIZE", "MEMORY": "SIZE", "CONTEXT": "TOKENS", "QUEUE": "N", "BATCH": "N"}
+METAVARS |= {"TTL": "SECONDS", "DATABASE": "URL"}
 
 
 def flag(name: str) -> str:
@@ -25,12 +26,12 @@ def variable(name: str) -> str:
 
 
 def spellings(name: str) -> str:
-    """For errors, since the value may have come from either."""
+    """A setting's flag and variable, for errors, since the value may have come from either."""
     return f"{flag(name)} ({variable(name)})"
 
 
 def settings_options(kind: type[BaseModel], skip: Iterable[str] = ()) -> Callable[[F], F]:
-    """A flag that is not given arrives as None, so that the config file can fill it in."""
+    """A flag for each field. One that is not given arrives as None, so that the config file can fill it in."""
 
     def decorate(command: F) -> F:
         for name, field in reversed(kind.model_fields.items()):
@@ -48,6 +49,8 @@ def _option(name: str, field: FieldInfo) -> Callable[[F], F]:
     common: dict[str, Any] = {"envvar": variable(name), "help": about, "default": None}
     if field.annotation is bool:
         return click.option(f"{flag(name)}/--no-{flag(name)[2:]}", **common)
+    if get_origin(field.annotation) is dict:
+        return click.option(flag(name), type=Pair(), multiple=True, callback=_join_pairs, **common)
     kinds = (field.annotation, *get_args(field.annotation))
     if any(isinstance(kind, type) and issubclass(kind, BaseModel) for kind in kinds):
         return click.option(flag(name), metavar="JSON", callback=parse_json, **common)
@@ -55,6 +58,29 @@ def _option(name: str, field: FieldInfo) -> Callable[[F], F]:
         return click.option(flag(name), metavar="A,B", callback=_split, **common)
     noun = name.rpartition("_")[2].upper()
     return click.option(flag(name), metavar=METAVARS.get(noun, noun), type=str, **common)
+
+
+class Pair(click.types.StringParamType):
+    """An entry of a table, or a whole one in JSON. A variable separates its entries with commas."""
+
+    name = "NAME=PATH"
+
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return [rv] if rv.lstrip().startswith("{") else [part.strip() for part in rv.split(",") if part.strip()]
+
+
+def _join_pairs(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, Any] | None:
+    table: dict[str, Any] = {}
+    for value in values:
+        name, equals, path = value.partition("=")
+        is_json = value.lstrip().startswith("{")
+        if not (is_json or equals):
+            raise click.BadParameter(f"{value!r} has no name. Write NAME=PATH.")
+        entries = parse_json(context, parameter, value) if is_json else {name: path}
+        if twice := table.keys() & entries.keys():
+            raise click.BadParameter(f"the name {twice.pop()!r} is used twice.")
+        table |= entries
+    return table if values else None
 
 
 def _split(context: click.Context, parameter: click.Parameter, value: str | None) -> list[str] | None:

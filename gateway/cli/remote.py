@@ -10,7 +10,7 @@ import httpx
 import orjson
 
 from gateway.cli.options import spellings
-from workers.protocol.transport import clean_secret, is_loopback
+from workers.common.transport import clean_secret, is_loopback
 
 Json = dict[str, Any]
 
@@ -27,8 +27,14 @@ def printable(text: str) -> str:
 
 
 class RemoteError(click.ClickException):
+    """A failed call to a server, in words for the terminal."""
+
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))
+
+
+class NoServer(RemoteError):
+    """Nothing listens at the address."""
 
 
 def parse_url(text: str) -> httpx.URL:
@@ -46,6 +52,8 @@ def root_url(text: str) -> str:
 
 
 class Remote:
+    """The client of a running gateway."""
+
     def __init__(self, url: str, key: str | None, admin: bool = False) -> None:
         self.url = root_url(url)
         self._admin = admin
@@ -56,12 +64,14 @@ class Remote:
             timeout=TIMEOUT,
             trust_env=not is_loopback(httpx.URL(self.url).host),  # a proxy can't reach this machine's loopback
         )
+        click.get_current_context().call_on_close(self._http.close)
 
     def status(self) -> Json:
-        with self._call("GET", "status") as response, contextlib.suppress(ValueError):
-            if isinstance(body := orjson.loads(response.read()), dict) and {"workers", "failovers"} <= body.keys():
-                return body
-        raise self._stranger()
+        return self._get("status", {"workers", "failovers"})
+
+    def usage(self, query: dict[str, str]) -> Json:
+        """Every key's for the administrator, and otherwise the key's own."""
+        return self._get("admin/usage" if self._admin else "v1/usage", {"rows", "budgets"}, params=query)
 
     def chat(self, request: Json) -> Iterator[Json]:
         """The chunks of an answer. Closing the iterator stops it."""
@@ -72,6 +82,12 @@ class Remote:
     def reload(self) -> Iterator[Json]:
         """Lines of `progress`, and then the outcome."""
         return self._events("admin/reload", {}, silence=60)  # the server sends a comment every few seconds
+
+    def _get(self, path: str, fields: set[str], **options: Any) -> Json:
+        with self._call("GET", path, **options) as response, contextlib.suppress(ValueError):
+            if isinstance(body := orjson.loads(response.read()), dict) and fields <= body.keys():
+                return body
+        raise self._stranger()
 
     def _events(self, path: str, body: Json, silence: float | None) -> Iterator[Json]:
         timeout = httpx.Timeout(TIMEOUT, read=silence)
@@ -86,7 +102,7 @@ class Remote:
                     if "error" in event:
                         raise RemoteError(event["error"]["message"])
                     yield event
-        raise self._lost("the reply ended early")
+        raise self._lost(path, "the reply ended early")
 
     @contextlib.contextmanager
     def _call(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
@@ -97,12 +113,12 @@ class Remote:
                 yield response
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             fix = "Start one with `baton serve`, or name yours with --url or BATON_URL."
-            raise RemoteError(f"No server answers at {self.url} ({error}). {fix}") from None
+            raise NoServer(f"No server answers at {self.url} ({error}). {fix}") from None
         except httpx.HTTPError as error:
-            raise self._lost(str(error) or "reset") from None
+            raise self._lost(path, str(error) or "reset") from None
 
-    def _lost(self, how: str) -> RemoteError:
-        advice = "The reload may go on: see the server's log." if self._admin else "See the server's log."
+    def _lost(self, path: str, how: str) -> RemoteError:
+        advice = "The reload may go on: see the server's log." if path == "admin/reload" else "See the server's log."
         return RemoteError(f"The connection to {self.url} was lost ({how}). {advice}")
 
     def _stranger(self) -> RemoteError:

@@ -1,1 +1,1 @@
-"""The workers as the gateway sees them: clients, health, routing and the supervisor of local ones."""
+"""What the gateway knows of its workers: their state and health, which one gets a job, and the client to each."""

@@ -1,27 +1,27 @@
 """An encoder's texts to tokens, a piece at a time: while it works, a tokenizer needs some 500 bytes for each token."""
 
-import asyncio
 import unicodedata
 from array import array
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
+
+from workers.common.fair_pool import FairPool
 
 PIECE = 16384  # characters tokenised at once
 UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 
-# One thread bounds that memory. Requests take turns on it piece by piece.
-_thread = ThreadPoolExecutor(1, "tokenize")
+# One thread for a key bounds that memory. Its requests take turns on it piece by piece.
+_POOL = FairPool(1, "tokenize")
 
 
 def compact(numbers: Any = ()) -> "array[int]":
-    """A list of ints would take nine times the memory."""
+    """The numbers as an array, since a list of ints would take nine times the memory."""
     return array("i", numbers)
 
 
 @dataclass
-class Tokens:
+class TokenizedText:
     """A text's own tokens, with no special ones around them."""
 
     ids: "array[int]" = field(default_factory=compact)
@@ -31,24 +31,24 @@ class Tokens:
     ends: "array[int]" = field(default_factory=compact)
     continues: bytearray = field(default_factory=bytearray)
 
-    def extend(self, later: "Tokens", offset: int) -> None:
+    def extend(self, later: "TokenizedText", offset: int) -> None:
         self.ids += later.ids
         self.starts.extend(start + offset for start in later.starts)
         self.ends.extend(end + offset for end in later.ends)
         self.continues += later.continues
 
 
-Encode = Callable[[list[str]], Awaitable[list[Tokens]]]
+Encode = Callable[[list[str]], Awaitable[list[TokenizedText]]]
 
 
-async def tokenize(encode: Encode, texts: list[str], enough: int) -> AsyncIterator[Tokens]:
+async def tokenize(encode: Encode, texts: list[str], enough: int) -> AsyncIterator[TokenizedText]:
     """Each text's tokens, in order. A long text is read only until it has more than `enough`."""
     for group in _groups(texts):
         if len(group[0]) <= PIECE:
             for tokens in await encode(group):
                 yield tokens
             continue
-        tokens = Tokens()
+        tokens = TokenizedText()
         for offset, piece in _pieces(group[0]):
             if len(tokens.ids) > enough:
                 tokens.whole = False
@@ -57,17 +57,19 @@ async def tokenize(encode: Encode, texts: list[str], enough: int) -> AsyncIterat
         yield tokens
 
 
-async def encode_locally(backend: Any, with_offsets: bool, texts: list[str]) -> list[Tokens]:
-    """Text that spells a special token becomes that token, as in transformers' pipelines and sentence-transformers."""
+async def encode_locally(backend: Any, with_offsets: bool, texts: list[str]) -> list[TokenizedText]:
+    """Tokenise here. Text that spells a special token becomes that token, as in transformers' pipelines."""
 
-    def work() -> list[Tokens]:
+    def work() -> list[TokenizedText]:
         if not with_offsets:
-            return [Tokens(compact(each.ids)) for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+            return [
+                TokenizedText(compact(each.ids)) for each in backend.encode_batch_fast(texts, add_special_tokens=False)
+            ]
         knows_words = bool(getattr(backend.model, "continuing_subword_prefix", None))
         encodings = backend.encode_batch(texts, add_special_tokens=False)
         return [_located(text, each, knows_words) for text, each in zip(texts, encodings, strict=True)]
 
-    return await asyncio.get_running_loop().run_in_executor(_thread, work)
+    return await _POOL.run(work)
 
 
 def share(first: int, second: int, room: int) -> tuple[int, int]:
@@ -101,9 +103,9 @@ def _pieces(text: str) -> Iterator[tuple[int, str]]:
         start += len(piece)
 
 
-def _located(text: str, encoding: Any, knows_words: bool) -> Tokens:
+def _located(text: str, encoding: Any, knows_words: bool) -> TokenizedText:
     """WordPiece knows its words. To SentencePiece "Paris," is one, and so is a whole Chinese sentence."""
-    tokens = Tokens(compact(encoding.ids))
+    tokens = TokenizedText(compact(encoding.ids))
     last_word, last_start, last_end = None, 0, 0
     for word, (start, end) in zip(encoding.word_ids, encoding.offsets, strict=True):
         joined = word is not None and word == last_word

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from statistics import fmean
 
-from gateway.text.encoder_tokens import Tokens
+from gateway.text.encoder_tokens import TokenizedText
 
-MAX_OVERLAP = 128
+MAX_OVERLAP = 128  # tokens
+MAX_TEXT_OVERLAP = 1000  # characters, for a model that reads text
 OUTSIDE = "O"
 
 Tag = tuple[str, float]  # a token's likeliest label, like "B-PER", and its probability
@@ -14,6 +16,8 @@ Tag = tuple[str, float]  # a token's likeliest label, like "B-PER", and its prob
 
 @dataclass(frozen=True, slots=True)
 class Entity:
+    """A labelled stretch of a text."""
+
     label: str
     score: float
     start: int
@@ -21,14 +25,14 @@ class Entity:
     text: str = ""
 
 
-def windows(length: int, size: int) -> list[range]:
-    """Ranges of at most `size` tokens that cover a text. Neighbours share a third of that, or 128 tokens."""
-    overlap = min(MAX_OVERLAP, -(-size // 3), size - 1)
+def windows(length: int, size: int, max_overlap: int = MAX_OVERLAP) -> list[range]:
+    """Ranges of at most `size` tokens that cover a text. Neighbours share a third of that, or `max_overlap`."""
+    overlap = min(max_overlap, -(-size // 3), size - 1)
     starts = range(0, max(length - overlap, min(length, 1)), size - overlap)
     return [range(start, min(start + size, length)) for start in starts]
 
 
-def find_entities(text: str, tokens: Tokens, tagged: Iterable[tuple[range, list[Tag]]]) -> list[Entity]:
+def find_entities(text: str, tokens: TokenizedText, tagged: Iterable[tuple[range, list[Tag]]]) -> list[Entity]:
     """All that any window found, each once and in order."""
     found: list[Entity] = []
     words: list[Entity] = []
@@ -40,8 +44,23 @@ def find_entities(text: str, tokens: Tokens, tagged: Iterable[tuple[range, list[
     return [quoted for entity in merge(found) if (quoted := _quote(text, entity)).text]
 
 
+def join_spans(text: str, own: list[range], spans: Iterable[list[tuple[str, int, int]]]) -> list[Entity]:
+    """The entities in a text's windows of characters, which have no scores.
+
+    An edge may cut a word or hide its context, so each window is believed only up to the middle of an overlap.
+    """
+    middles = [0, *((before.stop + after.start) // 2 for before, after in pairwise(own)), len(text)]
+    found = [
+        Entity(label, 1.0, window.start + start, window.start + end)
+        for window, (first, last), each in zip(own, pairwise(middles), spans, strict=False)
+        for label, start, end in each
+        if window.start + end > first and window.start + start < last
+    ]
+    return [replace(entity, text=text[entity.start : entity.end]) for entity in merge(found)]
+
+
 def merge(found: list[Entity]) -> list[Entity]:
-    """Where two windows saw the same characters the longer entity wins, since an edge may have cut the other."""
+    """Join two windows' entities. Where both saw the same characters the longer wins: an edge may cut the other."""
     merged: list[Entity] = []
     for entity in sorted(found, key=lambda each: (each.start, -each.end, -each.score)):
         if not merged or entity.start >= merged[-1].end:
@@ -54,7 +73,7 @@ def merge(found: list[Entity]) -> list[Entity]:
     return merged
 
 
-def _words(tokens: Tokens, window: range, tags: list[Tag]) -> Iterator[Entity]:
+def _words(tokens: TokenizedText, window: range, tags: list[Tag]) -> Iterator[Entity]:
     """Each word that begins in the window, with its first token's label. It may end past the window."""
     for index, (label, score) in zip(window, tags, strict=True):
         if not tokens.continues[index]:

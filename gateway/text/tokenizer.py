@@ -1,35 +1,35 @@
 """Prompts to token ids, off the event loop."""
 
-import asyncio
 import os
 import tempfile
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from gateway.errors import ApiError
-from gateway.text.decoding import Vocabulary
+from gateway.errors import ApiError, PromptTooLong
+from gateway.text.infill import find_infill
 from gateway.text.turns.layout import thinking_after
 from gateway.text.turns.style import detect
-from workers.protocol.encoding import PIECE, EncodeError, encode, size
+from gateway.text.turns.template import printing_calls
+from gateway.text.vocabulary import Vocabulary
+from workers.common.encoding import EncodeError, encode_in_turn
 from workers.protocol.messages import EncodeRequest, TokenizerInfo
 
 RemoteEncode = Callable[[EncodeRequest], Awaitable[list[int]]]
 
-# Long prompts take turns, which bounds the tokenizer's memory, and short ones don't queue behind them.
-LONG_LANE = ThreadPoolExecutor(1, "tokenize-long")
-SHORT_LANE = ThreadPoolExecutor(2, "tokenize")
-
 
 class Tokenizer:
+    """A model's tokenizer and chat template, run here or, if only it can, by a worker."""
+
     def __init__(self, info: TokenizerInfo, vocab_size: int, remote: RemoteEncode) -> None:
         self.vocabulary = Vocabulary(info, vocab_size)
         self.prefix_ids = info.prefix_ids
         self.suffix_ids = info.suffix_ids
         self.turn_end = info.turn_end
-        self.local = _build(info.backend, info.options) if info.backend else None
-        self.style = detect(info.options, self.vocabulary)
+        options = printing_calls(info.options) if info.backend else info.options  # a worker uses its own template
+        self.local = _build(info.backend, options) if info.backend else None
+        self.style = detect(options, self.vocabulary)
+        self.infill = find_infill(self.vocabulary.pieces)
         self._remote = remote
 
     async def encode_text(self, text: str, max_context: int | None = None, *, add_special: bool = True) -> list[int]:
@@ -52,17 +52,22 @@ class Tokenizer:
         style, thinking = self.style, thinking_after(prompt, self.style, self.vocabulary)
         if style.thought is None or not (thinking == "begun" or style.calls.text_openers):
             return prompt
-        text = ("" if thinking == "begun" else style.thought.open) + style.thought.close + style.thought.gap
-        spelt = {ord(mark): self.vocabulary.pieces[index].decode() for index, mark in style.marks.items()}
-        return prompt + await self._encode(EncodeRequest(text=text.translate(spelt)))
+        opening = "" if thinking == "begun" else style.thought.open
+        return prompt + await self.encode_markers(opening + style.thought.close + style.thought.gap)
+
+    async def encode_markers(self, text: str) -> list[int]:
+        """The ids of a part of one of the style's forms."""
+        spelt = {ord(mark): self.vocabulary.pieces[index].decode() for index, mark in self.style.marks.items()}
+        return await self._encode(EncodeRequest(text=text.translate(spelt)))
 
     async def _encode(self, request: EncodeRequest) -> list[int]:
         if self.local is None:
             return await self._remote(request)
         try:
-            lane = LONG_LANE if size(request) > PIECE else SHORT_LANE
-            return await asyncio.get_running_loop().run_in_executor(lane, encode, self.local, request)
+            return await encode_in_turn(self.local, request)
         except EncodeError as error:
+            if error.tokens and request.max_context:
+                raise PromptTooLong(str(error), error.param, error.tokens, request.max_context) from error
             raise ApiError(str(error), error.param, code=error.code) from error
 
 

@@ -130,6 +130,18 @@ tests:
         exp_samples:
           - {labels: '{alertname="BatonRefusing", status="503"}', value: 1}
 
+  - name: one gateway loses the database for a moment, and the other for good
+    interval: 1m
+    input_series:
+      - {series: 'up{job="baton", instance="a"}', values: 1x60}
+      - {series: 'baton_database_out{instance="a"}', values: 0x17 1 1 1 0x30}
+      - {series: 'baton_database_out{instance="b"}', values: 0x10 1x50}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="BatonDatabaseOut", instance="b"}', value: 1}
+
   - name: overload
     interval: 1m
     input_series:

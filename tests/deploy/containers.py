@@ -15,7 +15,7 @@ from pathlib import Path
 from tests.support.programs import program
 from tests.support.servers import ROOT, Process, eventually
 
-OURS = ("BATON_", "COMPOSE_", "PYTHONPATH", "HF_TOKEN", "HF_HOME")
+OURS = ("BATON_", "COMPOSE_", "PYTHONPATH", "HF_TOKEN", "HF_HOME", "OMP_")
 
 
 def outside():
@@ -34,7 +34,7 @@ def resolve(path, *options, env=None):
 def instructions(target):
     """Those of a stage of the Dockerfile, after those of the stages that it is built on."""
     stages = {}
-    for line in (ROOT / "deploy/Dockerfile").read_text().splitlines():
+    for line in (ROOT / "deploy/Dockerfile").read_text().replace("\\\n", "").splitlines():
         word, _, rest = line.partition(" ")
         if word == "FROM":
             parent, _, name = rest.split()
@@ -128,6 +128,7 @@ class Project:
     def _local(self, name, words):
         """A service sees only the volumes that it mounts, and only hosts that are services."""
         changes = {each["target"]: str(self.volumes[each["source"]]) for each in self.services[name]["volumes"]}
-        changes |= {f"//{host}:": "//127.0.0.1:" for host in self.services} | {"0.0.0.0": "127.0.0.1"} | self.ports
+        changes |= {f"{mark}{host}:": f"{mark}127.0.0.1:" for host in self.services for mark in ("//", "@")}
+        changes |= {"0.0.0.0": "127.0.0.1"} | self.ports
         pattern = "|".join(map(re.escape, changes))
         return [re.sub(pattern, lambda match: changes[match[0]], word) for word in words]

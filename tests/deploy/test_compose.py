@@ -12,6 +12,8 @@ from gateway.cli.config import load_config
 from gateway.cli.main import main
 from gateway.config import ServerSettings
 from tests.deploy.containers import instructions, resolve
+from tests.support import servers
+from tests.support.nvml import DRIVER_MISMATCH, nvidia_driver
 from tests.support.servers import ROOT
 
 
@@ -35,16 +37,6 @@ def services(tmp_path):
         return resolve(tmp_path / "compose.yml", env=shell)
 
     return generate
-
-
-@pytest.fixture
-def nvidia_smi(tmp_path, monkeypatch):
-    def install(script):
-        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / "nvidia-smi").chmod(0o755)
-
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    return install
 
 
 def gpus(services):
@@ -96,14 +88,32 @@ def test_each_gpu_gets_a_worker(services, count):
         assert int(worker["stop_grace_period"].removesuffix("s")) > ServerSettings().shutdown_timeout
 
 
-def test_this_machines_gpus_are_found(services, nvidia_smi):
-    nvidia_smi("printf '0\\n1\\n2\\n'")
-    assert list(gpus(services()).values()) == [["0"], ["1"], ["2"]]
-    assert list(gpus(services(CUDA_VISIBLE_DEVICES="2,GPU-ab12,-1,0")).values()) == [["2"], ["GPU-ab12"]]
-    assert "worker-cpu" in services(CUDA_VISIBLE_DEVICES="")
-    assert "No NVIDIA GPU was found" in services.notes
-    nvidia_smi("exit 9")
-    assert "nvidia-smi failed" in baton("compose").stderr
+def test_workers_share_a_volume_for_kv_dir(services):
+    found = services("owner/model", "--gpus", 2, "--kv-dir", "/var/kv", "--kv-dir-size", "3GB")
+    for worker in map(found.get, gpus(found)):
+        assert (settings_of(worker).kv_dir, settings_of(worker).kv_dir_size) == ("/kv/var/kv", 3 * 10**9)
+        assert ("kv", "/kv") in [(volume["source"], volume["target"]) for volume in worker["volumes"]]
+    assert len(gpus(found)) == 2 and " /kv" in (ROOT / "deploy/Dockerfile").read_text()
+
+
+def test_this_machines_gpus_are_found(tmp_path):
+    def generate(**env):
+        done = servers.baton("compose", env=driver | env)  # a process, since the loader's path is read at its start
+        (tmp_path / "compose.yml").write_text(done.stdout)
+        generate.notes = done.stderr
+        return list(gpus(resolve(tmp_path / "compose.yml")).values())
+
+    driver = nvidia_driver(tmp_path, "580.65", *[("H100", 90)] * 3)
+    assert generate() == [["0"], ["1"], ["2"]]
+    assert generate(CUDA_VISIBLE_DEVICES="2,GPU-ab12,-1,0") == [["2"], ["GPU-ab12"]]
+    assert generate.notes == ""
+    assert generate(CUDA_VISIBLE_DEVICES="", TORCH_CPU_INDEX="") == []
+    assert "No NVIDIA GPU was found" in generate.notes and "several GB of CUDA" in generate.notes
+    driver = nvidia_driver(tmp_path, "580.65", ("H100", 90), status=DRIVER_MISMATCH)
+    assert (
+        "can't count the GPUs (RM has detected an NVML/RM version mismatch"
+        in servers.baton("compose", env=driver).stderr
+    )
 
 
 def test_a_config_becomes_groups_whose_gpus_count_from_zero(services, tmp_path):
@@ -167,6 +177,7 @@ def test_workers_on_one_gpu_share_its_memory(services):
         ('workers = ["http://a:1"]', "has its own"),
         ('host = "example"', "Use an IP"),
         ('api_key = "s3cret"', "Move api_key"),
+        ('database = "sqlite:///baton.db"', "sqlite:////data/baton.db"),
         ("allow_keyless = true", "always an API key"),
         ('keys = [{name = "a", key_env = "sk-s3cret"}]', "a variable's name"),
     ],
@@ -180,6 +191,7 @@ def test_what_cannot_work_is_refused(tmp_path, config, complaint):
 
 def test_no_secret_is_written_into_the_file():
     secrets = dict.fromkeys(["BATON_API_KEY", "BATON_ADMIN_KEY", "BATON_WORKER_SECRET", "HF_TOKEN"], "s3cret")
+    secrets["BATON_DATABASE"] = "postgresql://baton:s3cret@postgres/baton"
     assert baton("compose", "--gpus", 2, **secrets).stdout == baton("compose", "--gpus", 2).stdout != ""
 
 
@@ -192,7 +204,7 @@ def test_secrets_are_made_once_and_the_environment_overrules_them(tmp_path):
         return secrets
 
     first = setup()
-    assert len(set(first.values())) == 3 and min(map(len, first.values())) >= 32
+    assert len(set(first.values())) == 5 and min(map(len, first.values())) >= 32
     assert setup() == first
     assert setup(BATON_API_KEY="chosen-by-me") == first | {"api-key": "chosen-by-me"}
     assert "not empty" in baton("setup", tmp_path, BATON_API_KEY="").stderr
@@ -211,3 +223,25 @@ def test_the_worker_image_installs_every_dependency():
     command = [sys.executable, ROOT / "deploy/requirements.py", "worker"]
     listed = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     assert set(listed) > set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+
+
+def test_the_worker_image_names_the_smaller_build_before_it_installs_anything():
+    first = next(rest for word, rest in instructions("worker") if word == "RUN" and "pip install" in rest)
+    said = subprocess.run(["/bin/sh", "-c", first], env={"PATH": ""}, capture_output=True, text=True, check=True).stdout
+    assert "several GB of CUDA" in said and "TORCH_CPU_INDEX" in said
+
+
+@pytest.mark.parametrize(
+    ("model", "source", "inside"),
+    [
+        ("/m-Q8_0.gguf", "/m-Q8_0.gguf", ""),
+        (":Q8_0", "", ":Q8_0"),
+        ("/m-00001-of-00002.gguf", "", "/m-00001-of-00002.gguf"),
+    ],
+)
+def test_all_of_a_gguf_model_is_mounted(services, tmp_path, model, source, inside):
+    for name in ("m-Q8_0.gguf", "m-00001-of-00002.gguf"):
+        (tmp_path / name).touch()
+    worker = services(f"{tmp_path}{model}", "--gpus", 0)["worker-cpu"]
+    assert {each["target"]: each["source"] for each in worker["volumes"]}["/files/model"] == f"{tmp_path}{source}"
+    assert settings_of(worker).model == f"/files/model{inside}"

@@ -1,6 +1,7 @@
 """The manifests, built by kubectl and held to Kubernetes' API types and to Baton's own commands."""
 
 import copy
+import shutil
 import subprocess
 
 import kubernetes_validate
@@ -9,16 +10,21 @@ import yaml
 
 from gateway.cli.main import main
 from gateway.config import ServerSettings
-from gateway.fleet.discovery import parse_source
+from gateway.supervisor.discovery import parse_source
 from tests.support.programs import program
 from tests.support.servers import ROOT
+from workers.common.units import parse_size
 
 FOLDER = ROOT / "deploy/kubernetes"
 
 
 @pytest.fixture(scope="module")
 def objects():
-    built = subprocess.run([program("kubectl"), "kustomize", FOLDER], capture_output=True, text=True)
+    return kustomize(FOLDER)
+
+
+def kustomize(folder):
+    built = subprocess.run([program("kubectl"), "kustomize", folder], capture_output=True, text=True)
     assert (built.returncode, built.stderr) == (0, "")
     return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(built.stdout)}
 
@@ -87,6 +93,31 @@ def test_a_rollout_waits_as_long_as_a_worker_may_load(objects):
     for name in ("gateway", "worker"):
         deadline = objects["Deployment", name]["spec"].get("progressDeadlineSeconds", 600)
         assert deadline > probe["periodSeconds"] * probe["failureThreshold"]
+
+
+def old_workers_kept(objects, replicas):
+    """Kubernetes stops a ready old pod only while more than this many pods are ready."""
+    limit = objects["Deployment", "worker"]["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"]
+    return replicas - (limit if isinstance(limit, int) else replicas * int(limit.removesuffix("%")) // 100)
+
+
+def test_a_rollout_frees_the_only_gpu_however_many_workers_are_pending(objects):
+    scale = objects["HorizontalPodAutoscaler", "worker"]["spec"]
+    for replicas in range(scale["minReplicas"], scale["maxReplicas"] + 1):
+        assert old_workers_kept(objects, replicas) == 0
+
+
+def test_without_the_patch_a_rollout_replaces_one_worker_at_a_time(tmp_path):
+    path = shutil.copytree(ROOT / "deploy", tmp_path / "deploy") / "kubernetes/kustomization.yaml"
+    path.write_text(path.read_text().replace("patches:", "# patches:"))
+    patched = kustomize(path.parent)
+    assert old_workers_kept(patched, 4) == 3
+    assert patched["Deployment", "worker"]["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 0  # needs no spare GPU
+
+
+def test_a_worker_asks_for_the_disk_that_its_model_takes(objects):
+    request = container(objects, "worker")["resources"]["requests"]["ephemeral-storage"]
+    assert parse_size(f"{request}B") > 2 * 8e9
 
 
 def test_gateways_find_workers_and_prometheus_finds_gateways(objects):

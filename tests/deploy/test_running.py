@@ -19,7 +19,9 @@ from tests.deploy.containers import Project, Running, build, free_ports, resolve
 from tests.support.programs import program
 from tests.support.scripted import ScriptedWorker
 from tests.support.servers import ROOT, eventually
-from workers.protocol.settings import DEFAULT_MODEL
+from workers.common.settings import DEFAULT_MODEL
+
+pytestmark = pytest.mark.slow
 
 DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboards/baton.json").read_text())
 QUERIES = [(panel["title"], target["expr"]) for panel in DASHBOARD["panels"] for target in panel.get("targets", [])]
@@ -36,6 +38,7 @@ def project(tmp_path_factory):
     services = resolve(ROOT / "docker-compose.yml")
     folder = tmp_path_factory.mktemp("compose")
     volumes = {"secrets": tmp_path_factory.mktemp("secrets"), "models": Path.home() / ".cache"}  # saves a download
+    volumes["data"] = tmp_path_factory.mktemp("data")
     (home := folder / "home").mkdir()
     images = {
         "gateway": programs(build("gateway", folder)) | {"HOME": str(home), "XDG_CACHE_HOME": str(home / ".cache")},
@@ -61,28 +64,38 @@ def project(tmp_path_factory):
                 assert service.process.wait(int(services["gateway"]["stop_grace_period"].removesuffix("s"))) == 0
 
 
-def chat(url, key, model=DEFAULT_MODEL, text="What is the capital of France?", **options):
-    client = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+def connect(url, key):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+
+
+@pytest.fixture
+def client(project):
+    with connect(project.url, project.key) as client:
+        yield client
+
+
+def chat(client, model=DEFAULT_MODEL, text="What is the capital of France?", **options):
     return client.chat.completions.create(model=model, messages=[{"role": "user", "content": text}], **options)
 
 
-def test_the_first_start_makes_a_key_and_streams_an_answer(project):
+def test_the_first_start_makes_a_key_and_streams_an_answer(project, client):
     assert "ON THE CPU" in project.banner and "baton compose" in project.banner and project.key not in project.banner
-    chunks = list(chat(project.url, project.key, stream=True, temperature=0, max_tokens=12))
+    chunks = list(chat(client, stream=True, temperature=0, max_tokens=12))
     assert len(chunks) > 2 and "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     with pytest.raises(openai.AuthenticationError):
-        chat(project.url, "a-guess")
+        chat(client.with_options(api_key="a-guess"))
     assert httpx.get(f"http://127.0.0.1:{project.ports['8001']}/handshake", trust_env=False).status_code == 401
     assert list((project.folder / "home").iterdir()) == []  # in a pod, a gateway can write only to /tmp
+    assert list(project.volumes["data"].iterdir()) == []  # no database is named
 
 
-def test_without_torch_the_gateway_checks_a_schema_and_calls_a_tool(project):
+def test_without_torch_the_gateway_checks_a_schema_and_calls_a_tool(project, client):
     schema = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
     tools = [
         {"type": "function", "function": {"name": "visit", "parameters": schema | {"additionalProperties": False}}}
     ]
     choice = {"type": "function", "function": {"name": "visit"}}
-    reply = chat(project.url, project.key, tools=tools, tool_choice=choice, temperature=0, max_tokens=60)
+    reply = chat(client, tools=tools, tool_choice=choice, temperature=0, max_tokens=60)
     assert json.loads(reply.choices[0].message.tool_calls[0].function.arguments) == {"city": "Paris"}
 
 
@@ -101,7 +114,7 @@ def test_health_checks_fail_until_there_is_a_worker(project):
 def test_the_gateway_image_has_no_torch_and_all_that_the_gateway_imports(project):
     """Imports inside functions too, which no start-up would show."""
     wanted = set()
-    for path in [*ROOT.glob("gateway/**/*.py"), *ROOT.glob("workers/protocol/*.py")]:
+    for path in [*ROOT.glob("gateway/**/*.py"), *ROOT.glob("workers/protocol/*.py"), *ROOT.glob("workers/common/*.py")]:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 wanted |= {node.module} if isinstance(node, ast.ImportFrom) else {each.name for each in node.names}
@@ -128,6 +141,10 @@ class Prometheus(Running):
         address = f"127.0.0.1:{free_ports(1)[0]}"
         self.http = httpx.Client(base_url=f"http://{address}/api/v1", trust_env=False, timeout=60)
         super().__init__([program("prometheus"), *self._flags(folder, address)])
+
+    def __exit__(self, *exception):
+        self.http.close()
+        super().__exit__(*exception)
 
     @staticmethod
     def _flags(folder, address):
@@ -159,9 +176,10 @@ def prometheus(project, tmp_path_factory):
         prometheus.wait_for("Server is ready")
         eventually(lambda: prometheus.values("baton_worker_up") == [1] * 4)
         for url in urls:
+            client = stack.enter_context(connect(url, project.key))
             for _ in range(HELD):
-                stack.enter_context(chat(url, project.key, "scripted", "Count.", stream=True))
-            chat(url, project.key, max_tokens=4)
+                stack.enter_context(chat(client, "scripted", "Count.", stream=True))
+            chat(client, max_tokens=4)
         eventually(lambda: prometheus.values("sum by (instance) (baton_request_success_total)") == [1, 1])
         eventually(lambda: prometheus.values("sum by (instance) (baton_num_requests_running)") == [2 * HELD] * 2)
         prometheus.page = httpx.get(f"{urls[0]}/metrics", headers={"x-api-key": project.key}, trust_env=False).text

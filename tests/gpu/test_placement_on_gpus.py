@@ -1,11 +1,11 @@
-"""Run with `pytest -m gpu`. The weights are random, and nothing is downloaded."""
-
-import gc
+"""Run with scripts/gpu-check. The weights are random, and nothing is downloaded."""
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from tests.gpu.machine import REHEARSAL, sized
+from tests.gpu.wide_models import release
 from tests.support.devices import load_model
 from tests.support.encoders import TEXTS, post, save_encoder
 from tests.support.engines import request, run, start_service
@@ -22,9 +22,8 @@ SIZES = {"num_hidden_layers": 4, "hidden_size": 128, "intermediate_size": 256, "
 
 @pytest.fixture
 def gpus():
-    yield inventory.gpu_names()
-    gc.collect()
-    torch.accelerator.empty_cache()
+    yield ["cpu", "cpu"] if REHEARSAL else inventory.gpu_names()
+    release()
 
 
 @pytest.fixture(scope="module")
@@ -41,32 +40,42 @@ def check_tokens(folder, reference, **settings):
     return service.handshake.deployment
 
 
+def ends(deployment):
+    """The devices of the first module and the last."""
+    return [deployment.device_map.get(name) or deployment.device_map[""] for name in ("model.embed_tokens", "lm_head")]
+
+
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_one_gpu(tiny, gpus, runner):
     assert check_tokens(*tiny, devices=gpus[-1], runner=runner).device_map == {"": gpus[-1]}
 
 
+@pytest.mark.two_gpus
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_sharded(tiny, gpus, runner):
-    if len(gpus) < 2:
-        pytest.skip("needs two GPUs")
     deployment = check_tokens(*tiny, devices="+".join(gpus[:2]), runner=runner)
     assert deployment.stages == 2
-    assert [deployment.device_map[name] for name in ("model.embed_tokens", "lm_head")] == gpus[:2]
+    assert ends(deployment) == gpus[:2]
 
 
-@pytest.mark.parametrize("device_map", ["model.embed_tokens=cpu", "model.layers.1=cpu", "model.layers.1=disk"])
+@pytest.mark.parametrize(
+    "device_map",
+    [
+        pytest.param("model.embed_tokens=cpu", marks=pytest.mark.no_rehearsal),
+        pytest.param("model.layers.1=cpu", marks=pytest.mark.no_rehearsal),
+        "model.layers.1=disk",
+    ],
+)
 def test_offloaded(tiny, gpus, device_map):
     deployment = check_tokens(*tiny, devices=gpus[0], device_map=device_map)
     assert deployment.stages == 1
     assert "OFFLOADED" in deployment.warnings[0]
 
 
+@pytest.mark.two_gpus
 def test_sharded_with_a_layer_on_disk(tiny, gpus):
-    if len(gpus) < 2:
-        pytest.skip("needs two GPUs")
     deployment = check_tokens(*tiny, devices="+".join(gpus[:2]), device_map="model.layers.1=disk")
-    assert [deployment.device_map[name] for name in ("model.embed_tokens", "lm_head")] == gpus[:2]
+    assert ends(deployment) == gpus[:2]
 
 
 def test_adapter(tmp_path, gpus):
@@ -79,7 +88,7 @@ def test_adapter(tmp_path, gpus):
 @pytest.mark.parametrize("method", ["int8", "int4"])
 @pytest.mark.parametrize("device_map", [None, "model.embed_tokens=cpu"])
 def test_quantised(tmp_path, gpus, method, device_map):
-    if method == "int4" and (gpus == ["mps"] or not inventory.describe(gpus[0]).bfloat16):
+    if method == "int4" and not REHEARSAL and (gpus == ["mps"] or not inventory.describe(gpus[0]).bfloat16):
         pytest.skip("torchao has no int4 for this GPU")
     model = save_tiny(tmp_path, **SIZES, initializer_range=0.02)
     loaded = load_model(tmp_path, devices=gpus[0], dtype="auto", quantize=method, device_map=device_map)
@@ -91,7 +100,7 @@ def test_quantised(tmp_path, gpus, method, device_map):
 
 
 def test_serve_uses_every_gpu(tiny, gpus):
-    with Server("serve", tiny[0], "--max-memory", "3GiB") as server:
+    with Server("serve", tiny[0], "--max-memory", "3GiB", "--devices", sized("auto", "cpu,cpu")) as server:
         server.wait_for_workers()
         reply = server.post("/v1/completions", prompt=PROMPTS[1], max_tokens=8, ignore_eos=True)
         assert reply["usage"]["completion_tokens"] == 8

@@ -1,19 +1,25 @@
 import pytest
 import torch
 
+from tests.gpu.machine import DEVICE, REHEARSAL, sized
 from tests.support.servers import eventually
-from workers.devices.usage import Usage
+from workers.common.settings import ModelSettings
+from workers.devices.usage import DeviceMonitor
 from workers.protocol.launch import Launch
-from workers.protocol.settings import ModelSettings
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not (REHEARSAL or torch.cuda.is_available()), reason="needs a CUDA GPU"),
+]
+
+WIDTH = sized(16384, 2048)
 
 
 def test_a_gpu_fills_and_gets_busy():
-    read = Usage(Launch(settings=ModelSettings(devices="cuda:0"), folder=".", label="cuda:0"))
+    read = DeviceMonitor(Launch(settings=ModelSettings(devices=DEVICE), folder=".", label=DEVICE))
     torch.cuda.empty_cache()
-    before = eventually(lambda: read()[0].used_bytes)
-    square = torch.ones(16384, 16384, device="cuda:0")
+    before = sized(eventually(lambda: read()[0].used_bytes), 0)  # RAM in use moves with every other program
+    square = torch.ones(WIDTH, WIDTH, device=DEVICE)
 
     def busy():
         (square @ square).sum().item()

@@ -4,46 +4,61 @@ Its models write in lower case, in upper case and backwards. So an answer shows 
 written by another model. One more is an encoder with slow steps. Prompts must be token ids.
 """
 
+import ctypes
 import json
+import multiprocessing
 import os
 import string
 import sys
 import threading
 import time
 
-from workers.app import Service, WorkerApp
+from workers.common.errors import StartupError
+from workers.common.settings import ModelSettings, SamplingDefaults
+from workers.common.transport import http_server, listen, run_loop
 from workers.devices.host import memory
-from workers.engine.cache import KVCache
 from workers.engine.encoder import Batcher, EncoderEngine
+from workers.engine.kv_cache import KVCache
 from workers.engine.loop import Engine
 from workers.engine.scheduler import Scheduler
-from workers.engine.sequence import Result
-from workers.main import drop_dead_peers
+from workers.engine.service import Service
+from workers.engine.step import Result, Runner
 from workers.protocol.deployment import Deployment, Share
-from workers.protocol.draining import ABANDON_SECONDS
-from workers.protocol.errors import StartupError
-from workers.protocol.messages import EncoderInfo, Frame, Handshake, TokenizerInfo
-from workers.protocol.settings import ModelSettings, SamplingDefaults
-from workers.protocol.transport import http_server, listen, run_loop
+from workers.protocol.messages import ABANDON_SECONDS, EncoderInfo, Frame, Handshake, TokenizerInfo
+from workers.server.app import WorkerApp
+from workers.server.main import drop_dead_peers
 
 LETTERS = {"lower": string.ascii_lowercase, "upper": string.ascii_uppercase, "backwards": string.ascii_lowercase[::-1]}
 ENDLESS = 50_000  # tokens, which take minutes
+NATIVE_HANG = [127]  # a prompt whose step never returns to Python
 
 
 def recital(count, model="lower"):
     return (LETTERS[model] * (count // 26 + 1))[:count]
 
 
-class Reciter:
+def hang_natively():
+    """A deadlock in C, which no signal interrupts."""
+    mutex = ctypes.create_string_buffer(64)
+    ctypes.CDLL(None).pthread_mutex_init(mutex, None)
+    while True:
+        ctypes.CDLL(None).pthread_mutex_lock(mutex)
+
+
+class Reciter(Runner):
     def __init__(self, letters, step):
+        super().__init__()
         self.letters, self.step = letters, step
 
-    def run(self, batch):
+    def launch(self, step, work):
         time.sleep(self.step)
-        letters = [self.letters[chunk.sequence.generated % 26] for chunk in batch]
-        return [
-            Result([ord(letter)]) if chunk.samples else Result() for chunk, letter in zip(batch, letters, strict=True)
-        ]
+        if any(slot.request.prompt == NATIVE_HANG for slot, _ in work):
+            hang_natively()
+        results = [self.result(slot) if entry.sampled else Result() for slot, entry in work]
+        return lambda: results
+
+    def result(self, slot):
+        return Result([ord(self.letters[(len(slot.tokens) - len(slot.request.prompt)) % 26])])
 
 
 class SlowEncoder:
@@ -75,14 +90,24 @@ def service(model, context=ENDLESS + 9, size=0):
     return Service(engine, handshake, None, tokenizer.model_dump_json())
 
 
-def start(launch):
+def start(launch, ranks):
     """Stands in for `workers.model.startup.start` under `baton serve`. The folder's name says which model it is.
 
-    It loads for as long as the folder has a file named `slow`, and fails if it has one named `broken`. It says
-    that it holds 1 GiB or, with a file named `greedy`, all that it may, as on a GPU.
+    Files in the folder decide the rest. It reads for as long as there is one named `slow`, and spins while there is
+    `spins`. With `hangs` it deadlocks, with `broken` it fails, and with `forks` it has two, like a data loader.
+    It says that it holds 1 GiB or, with `greedy`, all that it may, as on a GPU.
     """
     while (launch.folder / "slow").exists():
+        for _ in range(20):
+            (launch.folder / "model.safetensors").read_bytes()
         time.sleep(0.02)
+    while (launch.folder / "spins").exists():
+        time.sleep(0.001)
+    if (launch.folder / "hangs").exists():
+        hang_natively()
+    if (launch.folder / "forks").exists():
+        for _ in range(2):
+            multiprocessing.get_context("fork").Process(target=time.sleep, args=[600]).start()
     if (launch.folder / "broken").exists():
         raise StartupError(f"The weights in {launch.folder.name} are broken.")
     size = launch.memory.get("cpu", memory()[1]) if (launch.folder / "greedy").exists() else 2**30

@@ -38,6 +38,31 @@ LONGROPE = {
     "original_max_position_embeddings": 32,
     "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8},
 }
+GEMMA_4 = MIXED | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 32,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "hidden_size_per_layer_input": 16,
+    "tie_word_embeddings": False,
+}
+LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
+HYBRID = ["linear_attention", "full_attention"]
+DELTA_NET = {"layer_types": HYBRID, "head_dim": 16, "linear_key_head_dim": 16, "linear_value_head_dim": 64}
+DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 BATCHED = "in chunks, and decoding is batched$"
 
@@ -60,6 +85,7 @@ ARCHITECTURES = {
         "vision_config": VISION,
         "mm_tokens_per_image": 4, "initializer_range": 0.2, "tie_word_embeddings": False,
     }),
+    "Gemma 4": paged("gemma4_text", **GEMMA_4),
     "LLaVA": Architecture("llava", PAGED, {"text_config": TINY | {"model_type": "llama"}, "vision_config": VISION}),
     "Phi-3": paged("phi3"),
     "PhiMoE": paged("phimoe", sliding_window=WINDOW, **EXPERTS),
@@ -71,26 +97,35 @@ ARCHITECTURES = {
     "gpt-oss": paged("gpt_oss", **MIXED, **EXPERTS),
     "Granite": paged("granite", attention_multiplier=0.5),
     "OLMo 2": paged("olmo2"),
+    "DeepSeek-V3": paged("deepseek_v3", **LATENT, n_group=1, topk_group=1, first_k_dense_replace=1),
+    "GLM-4.7-Flash": paged("glm4_moe_lite", **LATENT | {"qk_rope_head_dim": 16, "v_head_dim": 24}),
+    "Qwen3-Next": paged("qwen3_next", **DELTA_NET, shared_expert_intermediate_size=32, **QWEN_EXPERTS),
+    "Qwen3.5": Architecture("qwen3_5", PAGED, {
+        "text_config": TINY | DELTA_NET | {"head_dim": 32, "rope_parameters": {"mrope_section": [2, 1, 1]}},
+        "vision_config": {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 64},
+    }),
+    "Nemotron-H": paged(
+        "nemotron_h", layers_block_type=["linear_attention", "full_attention", "mlp", "linear_attention"], head_dim=16,
+        ssm_state_size=16, mamba_num_heads=4, mamba_head_dim=32, n_groups=2, chunk_size=16, time_step_min=1e-9,
+    ),
+    "Granite 4": paged(
+        "granitemoehybrid", layer_types=HYBRID, mamba_n_heads=8, mamba_d_head=16, mamba_d_state=16, mamba_chunk_size=16,
+        shared_intermediate_size=32, tie_word_embeddings=False, **EXPERTS,
+    ),
+    "Falcon-H1": paged(
+        "falcon_h1", mamba_d_ssm=32, mamba_n_heads=4, mamba_d_head=8, mamba_d_state=8, mamba_chunk_size=16, head_dim=16,
+    ),
+    "LFM2": paged("lfm2", layer_types=["conv", "full_attention"], conv_bias=True, tie_word_embeddings=False),
     "Phi-3 with LongRoPE": per_sequence("phi3", "LongRoPE.*read whole, and decoding is batched$", **LONGROPE),
     "Llama 4": per_sequence(
         "llama4_text", "chunked_attention.*equal lengths", head_dim=16, attention_chunk_size=WINDOW, floor_scale=40,
         attn_scale=2.0, no_rope_layers=[1, 0], intermediate_size_mlp=96, **EXPERTS,
     ),
-    "DeepSeek-V3": per_sequence(
-        "deepseek_v3", f"latent attention.*{BATCHED}", num_key_value_heads=4, kv_lora_rank=16, q_lora_rank=16,
-        qk_rope_head_dim=8, qk_nope_head_dim=16, v_head_dim=16, n_routed_experts=4, num_experts_per_tok=2, n_group=1,
-        topk_group=1, first_k_dense_replace=1, moe_intermediate_size=32,
-    ),
     "Jamba": per_sequence(
-        "jamba", "linear_attention.*decoding is batched$", attn_layer_period=2, attn_layer_offset=1, num_experts=2,
-        mamba_d_state=8, use_mamba_kernels=False,
+        "jamba", "place in the batch.*decoding is batched$", attn_layer_period=2, attn_layer_offset=1,
+        num_experts=2, mamba_d_state=8, use_mamba_kernels=False,
     ),
-    "Qwen3-Next": per_sequence(
-        "qwen3_next", f"linear_attention.*{BATCHED}", layer_types=["linear_attention", "full_attention"], head_dim=16,
-        linear_key_head_dim=8, linear_value_head_dim=8, linear_num_key_heads=2, linear_num_value_heads=4,
-        shared_expert_intermediate_size=32, **QWEN_EXPERTS,
-    ),
-    "Mamba": per_sequence("mamba", "linear_attention.*decoding is batched$", state_size=8, tie_word_embeddings=False),
+    "Mamba": per_sequence("mamba", "no attention.*decoding is batched$", state_size=8, tie_word_embeddings=False),
     "BLOOM": per_sequence("bloom", f"AttentionInterface.*{BATCHED}", tie_word_embeddings=False),
     "T5": Architecture("t5", PER_SEQUENCE, IDS | {
         "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0,

@@ -2,11 +2,11 @@
 
 from transformers import AutoConfig
 
+from workers.common.settings import ModelSettings
 from workers.devices import drivers, inventory
 from workers.devices.inventory import Device
 from workers.model.loading import load
 from workers.plan import plan
-from workers.protocol.settings import ModelSettings
 
 GIB = 2**30
 LLAMA = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 8192, "dtype": "bfloat16"}

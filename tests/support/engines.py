@@ -1,9 +1,9 @@
 """A worker's engine in the test's own process, stepped by hand."""
 
+from workers.common.settings import ModelSettings
 from workers.engine.sequence import Sequence
 from workers.plan import plan
 from workers.protocol.messages import GenerateRequest, Sampling, merge
-from workers.protocol.settings import ModelSettings
 
 
 def start_service(model, **settings):
@@ -21,9 +21,11 @@ def request(prompt, max_tokens, temperature=0, **fields):
     return GenerateRequest(prompt=prompt, max_tokens=max_tokens, sampling=sampling, **fields)
 
 
-def run(engine, *requests, constrain=None):
+def run(engine, *requests, constrain=None, adapters=None):
     """Submit the requests together, and return each one's events merged into one."""
-    merged = {Sequence(each, constrain(each) if each.grammar else None): {} for each in requests}
+    held = adapters.held if adapters else {}
+    sequences = [Sequence(each, constrain(each) if each.grammar else None, held.get(each.adapter)) for each in requests]
+    merged = {sequence: {} for sequence in sequences}
 
     def publish(events):
         for sequence, event in events:

@@ -15,10 +15,23 @@ _MISTRAL = (
     "[CALL_ID] [TOOL_RESULTS] [/TOOL_RESULTS] [TOOL_CONTENT] [THINK] [/THINK]",
     "",
 )
+_GLM = (
+    "<|user|>",
+    "[gMASK] <sop> <|system|> <|assistant|> <|observation|>",
+    f"{_QWEN[2]} <arg_key> </arg_key> <arg_value> </arg_value>",
+)
+_GEMMA = (
+    '<|turn> <|channel> <channel|> <|tool> <tool|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|"|>'
+)
 # Each family's end of a turn, its other special tokens, and its added tokens that aren't special.
 FAMILIES = {
     "qwen3": _QWEN,
-    "qwen3.5": _QWEN,  # it writes calls as XML, a form that Baton doesn't know
+    "qwen3.5": _QWEN,
+    "qwen3-coder": _QWEN,
+    "smollm3": _QWEN,
+    "glm4.5": _GLM,
+    "glm4.7": (_GLM[0], f"{_GLM[1]} {_GLM[2]}", ""),  # its tags are special here, so that both kinds are tried
+    "gemma4": ("<turn|>", _GEMMA, ""),
     "llama3.1": ("<|eot_id|>", "<|start_header_id|> <|end_header_id|> <|eom_id|> <|python_tag|>", ""),
     "mistral-nemo": _MISTRAL,
     "mistral-small": _MISTRAL,

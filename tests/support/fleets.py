@@ -13,14 +13,17 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.alphabet import recital
-from tests.support.servers import Process, environment, eventually
+from tests.support.alphabet import LETTERS, recital
+from tests.support.servers import Process, Server, environment, eventually
 
 
 class Wrapped(Process):
     """A module run under another command, such as `unshare`."""
 
     def __init__(self, under, module, *args, env=None):
+        if not under:
+            super().__init__(module, *args, env=env)
+            return
         descriptor, name = tempfile.mkstemp(suffix=".log")
         self._log = Path(name)
         command = [*under, sys.executable, "-m", module, *map(str, args)]
@@ -50,6 +53,29 @@ class AlphabetWorker(Wrapped):
     def call(self, method, path, **options):
         options.setdefault("headers", {"authorization": f"Bearer {self._secret}"})
         return httpx.request(method, self.url + path, timeout=60, trust_env=False, verify=False, **options)
+
+
+class Site:
+    """A config file for `baton serve`, and a folder for each model that recites."""
+
+    def __init__(self, folder):
+        self.folder, self.config = folder, folder / "baton.toml"
+        for model in LETTERS:
+            (folder / model).mkdir()
+            (folder / model / "config.json").write_text("{}")
+            (folder / model / "model.safetensors").write_bytes(bytes(1000))
+
+    def write(self, *lines, devices="cpu", **models):
+        tables = [f"[[models]]\nname = '{name}'\nmodel = '{self.folder / model}'" for name, model in models.items()]
+        self.config.write_text("\n".join([f"devices = '{devices}'", *lines, *tables]))
+
+    def serve(self, wait=True):
+        env = {"RECITING": "1", "BATON_LOG_LEVEL": "debug"}
+        return Server("serve", "--config", self.config, env=env, wait=wait)
+
+    def mark(self, model, word):
+        (path := self.folder / model / word).touch()
+        return path
 
 
 class Recital:

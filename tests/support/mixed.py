@@ -53,7 +53,7 @@ def from_chunks(chunks):
 
 
 def essence(reply):
-    """All that must be equal, and apart from it the logprobs, which vary in their last digits."""
+    """The text, calls and counts, and apart from them the logprobs, which on a GPU vary in their last digits."""
     choices, logprobs = [], []
     for choice in reply["choices"]:
         message, scored = choice["message"], (choice["logprobs"] or {}).get("content") or []

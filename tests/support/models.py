@@ -1,11 +1,14 @@
 """Tiny random models, and transformers' own answers to compare with."""
 
+import copy
 import random
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.tokenizers import BOS, EOS, VOCAB_SIZE, sentencepiece_tokenizer
+from workers.checkpoint.quantized import round_to
+from workers.model import experts
 
 TINY = {
     "vocab_size": VOCAB_SIZE,
@@ -29,6 +32,15 @@ def save_tiny(folder, model_type="llama", seed=0, **config):
     model.save_pretrained(folder)
     sentencepiece_tokenizer().save_pretrained(folder)
     return model
+
+
+def with_rounded_weights(module, scheme):
+    """A copy of a module of experts, still transformers' own, with the values that quantising leaves of its weights."""
+    module = copy.deepcopy(module).requires_grad_(False)
+    for name in experts.stack_names(module):
+        for matrix in experts.matrices(module, name):
+            matrix.copy_(round_to(scheme, matrix).values())
+    return module
 
 
 def random_prompt(length, seed=0):

@@ -21,16 +21,17 @@ from transformers import AutoTokenizer
 
 from tests.support.families import FAMILIES, family_tokenizer
 from tests.support.servers import Process
-from workers.app import Service, WorkerApp
-from workers.engine.cache import KVCache
+from workers.checkpoint.tokenizer import describe
+from workers.common.settings import ModelSettings, SamplingDefaults
+from workers.common.transport import http_server, listen, run_loop
+from workers.engine.kv_cache import KVCache
 from workers.engine.loop import Engine
 from workers.engine.scheduler import Scheduler
-from workers.engine.sequence import Result
+from workers.engine.service import Service
+from workers.engine.step import Result, Runner
 from workers.protocol.deployment import Deployment
 from workers.protocol.messages import Handshake
-from workers.protocol.settings import ModelSettings, SamplingDefaults
-from workers.protocol.transport import http_server, listen, run_loop
-from workers.tokenizer import describe
+from workers.server.app import WorkerApp
 
 CONTEXT = 4096
 COUNTING = " ".join(map(str, range(2000)))
@@ -45,22 +46,24 @@ class ScriptedWorker(Process):
         return self.wait_for(r"(http://\S+)\n")[1]
 
 
-class ScriptedRunner:
+class ScriptedRunner(Runner):
     def __init__(self, tokenizer, step_seconds):
+        super().__init__()
         self.tokenizer = tokenizer
         self.step_seconds = step_seconds
         self.encode = cache(lambda text: tokenizer.encode(text, add_special_tokens=False))
 
-    def run(self, batch):
+    def launch(self, step, work):
         time.sleep(self.step_seconds)
-        return [self.result(chunk.sequence) if chunk.samples else Result() for chunk in batch]
+        results = [self.result(slot) if entry.sampled else Result() for slot, entry in work]
+        return lambda: results
 
-    def result(self, sequence):
-        if sequence.state is None:
-            sequence.state = self.script(sequence.request)
-        if sequence.generated < len(sequence.state):
-            token = sequence.state[sequence.generated]
-            return Result([token], [(-0.5, [(token, -0.5)][: sequence.request.logprobs])])
+    def result(self, slot):
+        if slot.state is None:
+            slot.state = self.script(slot.request)
+        if (generated := len(slot.tokens) - len(slot.request.prompt)) < len(slot.state):
+            token = slot.state[generated]
+            return Result([token], [(-0.5, [(token, -0.5)][: slot.request.logprobs])])
         return Result(error="The script ran out.")
 
     def script(self, request):

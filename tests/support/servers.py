@@ -9,39 +9,66 @@ import time
 from pathlib import Path
 
 import httpx
-import openai
 import orjson
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.forks import WORKERS_VARIABLE, Fork
+
 ROOT = Path(__file__).parents[2]
+FRESH = ("worker", "doctor", "--quantize", "--adapter")  # commands with these words import more than a template has
+
+templates = None  # tests/conftest.py sets it; benchmarks start every process afresh
 
 
-def eventually(check, seconds=120):
+def eventually(check, seconds=120, every=0.05):
     """The first truthy result of `check`. The limit only stops a hang; it measures nothing."""
     deadline = time.monotonic() + seconds
     while not (result := check()):
         assert time.monotonic() < deadline, f"still false after {seconds} s: {check}"
-        time.sleep(0.05)
+        time.sleep(every)
     return result
+
+
+def gone(process):
+    """Whether a psutil.Process has ended. An orphan may stay a zombie, where process 1 reaps nothing."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def environment(extra=None):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("BATON_")}
-    return inherited | {"PYTHONPATH": str(ROOT)} | (extra or {})
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # it may hold Baton's packages
+    return inherited | {"PYTHONPATH": path} | (extra or {})
+
+
+def start(module, *args, env=None, fork_workers=False, **options):
+    """`python -m module` as a Popen, forked from a template where one suits it."""
+    command, env = [sys.executable, "-m", module, *map(str, args)], environment(env)
+    if not (templates and templates.suit(module, env)) or any(word.split("=")[0] in FRESH for word in command):
+        return subprocess.Popen(command, env=env, **options)
+    if fork_workers:
+        env[WORKERS_VARIABLE] = templates.address("workers")
+    return Fork(templates.address(module), command, env=env, **options)
 
 
 def baton(*args, env=None):
     """Run a command that ends by itself."""
-    command = [sys.executable, "-m", "gateway", *map(str, args)]
-    return subprocess.run(command, env=environment(env), capture_output=True, text=True, timeout=300)
+    with start("gateway", *args, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            streams = process.communicate(timeout=300)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, *streams)
 
 
 class Process:
-    def __init__(self, module, *args, env=None):
+    def __init__(self, module, *args, **options):
         descriptor, name = tempfile.mkstemp(suffix=".log")
         self._log = Path(name)
-        command = [sys.executable, "-m", module, *map(str, args)]
-        self.process = subprocess.Popen(command, stdout=descriptor, stderr=descriptor, env=environment(env))
+        self.process = start(module, *args, stdout=descriptor, stderr=descriptor, **options)
         os.close(descriptor)
 
     def __enter__(self):
@@ -69,13 +96,19 @@ class Process:
 
 
 class Server(Process):
-    """`with Server("serve", model) as server` gives a ready gateway on a free port."""
+    """`with Server("serve", model) as server` gives a ready gateway on a free port.
 
-    def __init__(self, *args, env=None, wait=True):
-        super().__init__("gateway", *args, "--port", 0, env=env)
+    `fork_workers` saves seconds for each CPU worker. They are then not its children, so it is not for tests of how
+    workers start or end.
+    """
+
+    def __init__(self, *args, env=None, wait=True, fork_workers=False):
+        super().__init__("gateway", *args, "--port", 0, env=env, fork_workers=fork_workers)
         self._wait = wait
 
     def __enter__(self):
+        import openai  # late, since scripted workers import this module, and it takes a second
+
         try:
             self.url = self.wait_for(r"Listening on ([^\s\"]+)[\"\n]")[1]
             self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)

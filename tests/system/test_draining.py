@@ -4,20 +4,21 @@ import asyncio
 import base64
 import contextlib
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from gateway.fleet.fleet import Fleet
-from gateway.fleet.health import Monitor
+from gateway.fleet.health import HealthMonitor
 from gateway.fleet.worker import Worker
-from tests.support.alphabet import ENDLESS, recital
+from tests.support.alphabet import ENDLESS, NATIVE_HANG, recital
 from tests.support.fleets import AlphabetWorker, Recital, Traffic
 from tests.support.servers import Server, eventually
 from workers.protocol.messages import Health
 
-pytestmark = pytest.mark.skipif(not psutil.POSIX, reason="needs signals")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not psutil.POSIX, reason="needs signals")]
 
 
 @contextlib.contextmanager
@@ -71,6 +72,15 @@ def test_a_worker_that_outlasts_its_grace_time_hands_over_to_its_successor():
         assert server.http.get("/ready").status_code == 503
         with AlphabetWorker(port=port):
             assert answer.is_reciting()
+
+
+def test_sigterm_is_seen_in_the_middle_of_a_native_step():
+    with AlphabetWorker(grace=0.5) as worker, ThreadPoolExecutor() as pool:
+        stream = pool.submit(worker.call, "POST", "/generate", json={"prompt": NATIVE_HANG, "max_tokens": 9})
+        eventually(lambda: worker.health["stats"]["running"])
+        time.sleep(0.1)  # for the step to leave Python
+        worker.process.terminate()
+        assert worker.process.wait(30) == 0 and '"moved":true' in stream.result().text
 
 
 def test_a_draining_worker_finishes_an_encoders_call_and_refuses_the_next():
@@ -134,6 +144,28 @@ def test_a_frozen_worker_loses_its_answers_and_frees_them_when_it_thaws():
         server.wait_for_workers()
 
 
+def test_a_gateway_that_is_held_up_does_not_blame_its_worker():
+    with gateway(worker := AlphabetWorker(), flags=["--worker-timeout", 2]) as server:
+        answer = Recital(server, ENDLESS)
+        worker.process.send_signal(signal.SIGSTOP)
+        time.sleep(0.7)  # so that a health check is under way
+        server.process.send_signal(signal.SIGSTOP)
+        time.sleep(2)
+        server.process.send_signal(signal.SIGCONT)
+        time.sleep(0.1)
+        worker.process.send_signal(signal.SIGCONT)
+        assert answer.is_reciting() and "is down" not in server.log and server.metric("failovers_total") == 0
+
+
+def test_a_bug_that_one_request_meets_in_a_worker_fails_that_request_alone():
+    with gateway(worker := AlphabetWorker()) as server:
+        answer = Recital(server, ENDLESS)
+        reply = server.http.post("/v1/completions", json={"prompt": "text, for which it has no tokenizer"})
+        assert (reply.status_code, reply.json()["error"]["code"]) == (500, "worker_error")
+        assert server.workers[0]["state"] == "ready" and worker.log.count("A call to /encode failed") == 1
+        assert answer.is_reciting() and server.metric("failovers_total") == 0
+
+
 def test_a_worker_is_let_go_even_as_its_health_check_returns():
     class Client:
         calls = 0
@@ -146,7 +178,7 @@ def test_a_worker_is_let_go_even_as_its_health_check_returns():
 
     async def main():
         client = Client()
-        client.watch = asyncio.create_task(Monitor(Fleet(1), 60).watch(Worker("a"), client))
+        client.watch = asyncio.create_task(HealthMonitor(Fleet(1), 60).watch(Worker("a"), client))
         await asyncio.wait([client.watch], timeout=5)
         assert client.watch.cancelled() and client.calls == 1
 

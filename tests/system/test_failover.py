@@ -1,4 +1,4 @@
-"""A seeded answer that loses its worker at a random token equals the one that doesn't, on real workers in float32."""
+"""A seeded answer that loses its worker at a random token equals the one that doesn't, to the last bit."""
 
 import contextlib
 import random
@@ -12,6 +12,8 @@ import pytest
 
 from tests.support.mixed import KINDS, body, essence, from_chunks
 from tests.support.servers import Process, Server, eventually
+
+pytestmark = pytest.mark.slow
 
 
 class Tap(BaseHTTPRequestHandler):
@@ -59,7 +61,7 @@ class TapServer(ThreadingHTTPServer):
 @pytest.fixture(scope="module")
 def rig(tiny):
     def worker():
-        return Process("gateway", "worker", tiny, "--devices", "cpu", "--dtype", "float32", "--port", 0)
+        return Process("gateway", "worker", tiny, "--devices", "cpu", "--dtype", "bfloat16", "--port", 0)
 
     with worker() as first, worker() as second, TapServer(("127.0.0.1", 0), Tap) as tap:
         tap.workers = [
@@ -67,7 +69,7 @@ def rig(tiny):
         ]
         tap.upstream, tap.http = tap.workers[0][1], httpx.Client(trust_env=False, timeout=300)
         threading.Thread(target=tap.serve_forever, daemon=True).start()
-        with Server("gateway", "--worker", f"http://127.0.0.1:{tap.server_port}") as server:
+        with tap.http, Server("gateway", "--worker", f"http://127.0.0.1:{tap.server_port}") as server:
             yield server, tap
         tap.shutdown()
 
@@ -87,19 +89,14 @@ def uninterrupted(server, tap, request):
     return plain(server, request)
 
 
-def assert_same(got, expected):
-    assert got[0] == expected[0]
-    assert got[1] == pytest.approx(expected[1], abs=1e-3)
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_answer_that_is_cut_off_again_and_again_is_the_same_answer(rig, kind):
     server, tap = rig
     request, rng, before = body(kind, 1), random.Random(kind), server.metric("failovers_total")
     expected = uninterrupted(server, tap, request)
     tap.allow, tap.on_cut = lambda request: rng.randint(1, 14), lambda: None
-    assert_same(streamed(server, request), expected)
-    assert_same(plain(server, request), expected)
+    assert streamed(server, request) == expected
+    assert plain(server, request) == expected
     assert server.metric("failovers_total") - before >= 2 * (expected[0][2] // 20) > 0
 
 
@@ -130,4 +127,4 @@ def test_answers_whose_worker_is_killed_go_on_at_another(rig):
         finally:
             dead.set()
     for answer, wanted in zip(answers, expected, strict=True):
-        assert_same(answer.result(), wanted)
+        assert answer.result() == wanted

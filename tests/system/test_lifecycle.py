@@ -13,16 +13,11 @@ import pytest
 
 from tests.support.fleets import Traffic, Wrapped, unshare
 from tests.support.models import greedy, random_prompt, save_tiny
-from tests.support.servers import Process, Server, baton, eventually
+from tests.support.servers import Process, Server, baton, eventually, gone
+
+pytestmark = pytest.mark.slow
 
 posix = pytest.mark.skipif(not psutil.POSIX, reason="needs signals")
-
-
-def gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def assert_refused(result, *words):

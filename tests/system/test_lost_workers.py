@@ -3,8 +3,12 @@
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.scripted import ScriptedWorker
 from tests.support.servers import Server, eventually
+
+pytestmark = pytest.mark.slow
 
 
 def test_no_worker_comes_back():

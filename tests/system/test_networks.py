@@ -11,12 +11,14 @@ from pathlib import Path
 
 import pytest
 
-from gateway.fleet.discovery import parse_source
+from gateway.supervisor.discovery import parse_source
 from tests.support.alphabet import ENDLESS, recital
 from tests.support.fleets import AlphabetWorker, Recital, Traffic, unshare
 from tests.support.programs import program
 from tests.support.servers import Server, environment, eventually
-from workers.protocol.errors import StartupError
+from workers.common.errors import StartupError
+
+pytestmark = pytest.mark.slow
 
 SECRET = {"BATON_WORKER_SECRET": "between us"}
 SERVFAIL, NXDOMAIN = 2, 3

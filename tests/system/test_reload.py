@@ -8,46 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.alphabet import ENDLESS, LETTERS, recital
+from tests.support.alphabet import ENDLESS, recital
 from tests.support.fleets import AlphabetWorker, Recital, Traffic
-from tests.support.servers import ROOT, Server, baton, eventually
+from tests.support.servers import Server, baton, eventually
 
-RECITING = """
-import sys
-if sys.orig_argv[-2:] == ["workers", "run"]:
-    from tests.support import alphabet
-    sys.modules["workers.model.startup"] = alphabet
-"""
+pytestmark = pytest.mark.slow
+
 TIGHT = 'max_memory = "1.5GiB"'  # each worker says that it holds 1 GiB
-
-
-class Site:
-    """A config file, and a folder for each model."""
-
-    def __init__(self, folder):
-        self.folder, self.config = folder, folder / "baton.toml"
-        (folder / "sitecustomize.py").write_text(RECITING)
-        for model in LETTERS:
-            (folder / model).mkdir()
-            (folder / model / "config.json").write_text("{}")
-            (folder / model / "model.safetensors").write_bytes(bytes(1000))
-
-    def write(self, *lines, devices="cpu", **models):
-        tables = [f"[[models]]\nname = '{name}'\nmodel = '{self.folder / model}'" for name, model in models.items()]
-        self.config.write_text("\n".join([f"devices = '{devices}'", *lines, *tables]))
-
-    def serve(self):
-        env = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(self.folder)]), "BATON_LOG_LEVEL": "debug"}
-        return Server("serve", "--config", self.config, env=env)
-
-    def mark(self, model, word):
-        (path := self.folder / model / word).touch()
-        return path
-
-
-@pytest.fixture
-def site(tmp_path):
-    return Site(tmp_path)
 
 
 @pytest.fixture
@@ -71,6 +38,10 @@ def names(server):
     return [model["id"] for model in server.http.get("/v1/models").json()["data"]]
 
 
+def accepts(server, key):
+    return server.http.get("/v1/models", headers={"authorization": f"Bearer {key}"}).status_code == 200
+
+
 def children(server):
     return {child.pid for child in psutil.Process(server.process.pid).children()}
 
@@ -79,7 +50,14 @@ def test_models_are_added_replaced_and_removed_beside_one_that_is_left_alone(sit
     site.write(a="lower")
     with site.serve() as server, Traffic(server, model="a") as traffic:
         untouched = children(server)
-        assert reload(server) == {"settings": [], "started": [], "stopped": [], "models": ["a"]}
+        assert reload(server) == {
+            "settings": [],
+            "started": [],
+            "stopped": [],
+            "models": ["a"],
+            "shrunk": [],
+            "revoked": [],
+        }
 
         slow = site.mark("upper", "slow")
         site.write(a="lower", b="upper")
@@ -108,8 +86,9 @@ def test_models_are_added_replaced_and_removed_beside_one_that_is_left_alone(sit
     assert set(traffic.texts) == {recital(30)}
 
 
-def test_a_config_that_fails_changes_nothing_not_even_the_keys(site):
+def test_a_config_that_fails_changes_nothing_and_adds_no_key(site):
     keys = "api_key = 'old'", "admin_key = 'admin'"
+    more = *keys, "keys = [{name = 'added', key = 'added'}]"
     admin = {"headers": {"authorization": "Bearer admin"}}
     site.write(*keys, a="lower")
     with site.serve() as server:
@@ -122,21 +101,55 @@ def test_a_config_that_fails_changes_nothing_not_even_the_keys(site):
                 (["not toml"], {"a": "upper"}, "not valid TOML"),
                 (["host = '127.0.0.2'"], {"a": "upper"}, "`host` can't change"),
                 (["api_key = 'same'", "admin_key = 'same'"], {"a": "upper"}, "are the same"),
-                (["api_key = 'new'"], {"a": "nowhere"}, "nowhere"),
+                (more, {"a": "nowhere"}, "nowhere"),
             ]:
                 site.write(*lines, **models)
                 assert cause in reload(server, 409, **admin)
-            site.write("api_key = 'new'", a="upper", b="backwards")  # the first of them does load
+            site.write(*more, a="upper", b="backwards")  # the first of them does load
             result = baton("reload", "--url", server.url, "--admin-key", "admin")
             assert result.returncode == 1 and "Error: The weights in backwards are broken." in result.stderr
             assert (children(server), names(server), says(server)) == (before, ["a"], "abc")
+            assert not accepts(server, "added")
 
         if psutil.POSIX:
             site.write("api_key = 'new'", a="lower")
             server.process.send_signal(signal.SIGHUP)
-            eventually(lambda: server.http.get("/status").status_code == 401)
+            eventually(lambda: accepts(server, "new"))
+            assert not accepts(server, "old")
             server.http.headers["authorization"] = "Bearer new"
             assert (children(server), says(server)) == (before, "abc")
+
+
+def test_a_removed_key_stops_at_once_and_for_good_whatever_becomes_of_the_reloads(site, pool):
+    def write(admin, *keys, **models):
+        tables = ", ".join(f"{{name = '{key}', key = '{key}'}}" for key in keys)
+        site.write(f"admin_key = '{admin}'", f"keys = [{tables}]", **models)
+
+    def as_admin(key, status=200):
+        return pool.submit(reload, server, status, headers={"authorization": f"Bearer {key}"})
+
+    def accepted():
+        return [key for key in ("one", "two", "three", "four", "root", "heir") if accepts(server, key)]
+
+    write("root", "one", "two", "three", a="lower")
+    with site.serve() as server:
+        slow, _ = site.mark("upper", "slow"), site.mark("backwards", "broken")
+        write("root", "two", "three", "four", a="upper")
+        hanging = as_admin("root")
+        server.wait_for("worker-1 is loading")
+        assert accepted() == ["two", "three", "root"]
+
+        write("heir", "three", "four", a="backwards")
+        waiting = as_admin("root", 409)
+        server.wait_for("Waiting for another reload")
+        assert accepted() == ["three", "heir"]
+
+        slow.unlink()  # the first applies a file that still had the key
+        assert hanging.result()["revoked"] == ["one"]
+        assert "stays, but for the keys that were revoked: two, admin." in waiting.result()
+        assert accepted() == ["three", "four", "heir"]
+        write("heir", "two", a="upper")
+        assert as_admin("heir").result()["revoked"] == ["three", "four"] and accepted() == ["two", "heir"]
 
 
 def test_without_room_for_both_workers_are_replaced_in_turn_and_restored_on_failure(site, pool):
@@ -211,11 +224,11 @@ def test_the_same_weights_take_an_answer_over_unless_their_context_is_too_short(
         assert answer.is_reciting()
 
         site.write("max_context = 64", a="lower")
-        shrinking = pool.submit(reload, server)
+        shrinking = pool.submit(baton, "reload", "--url", server.url)
         server.wait_for("worker-1 is draining")
         assert answer.is_reciting() and says(server) == "abc"
         answer.close()
-        shrinking.result()
+        assert f"The context of a shrank from {ENDLESS + 9} to 64 tokens." in shrinking.result().stdout
         assert [worker["max_context"] for worker in server.workers] == [64]
 
 
@@ -231,13 +244,17 @@ def test_a_supervised_worker_gets_the_grace_time_of_the_latest_config(site):
         assert answer.is_reciting() and "tokens: it is draining" in server.log
 
 
-def test_a_gateway_alone_reloads_its_list_of_workers(tmp_path):
+def test_a_gateway_alone_reloads_its_list_of_workers_and_leaves_other_gateways_answers_alone(tmp_path):
     config = tmp_path / "baton.toml"
     with AlphabetWorker() as first, AlphabetWorker() as second, socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         config.write_text(f"workers = ['{first.url}']\nworker_timeout = 2")
-        with Server("gateway", "--config", config) as server, Traffic(server):
-            answer = Recital(server, ENDLESS)
+        with (
+            Server("gateway", "--config", config) as server,
+            Server("gateway", "--worker", first.url) as other,
+            Traffic(server),
+        ):
+            answer, others = Recital(server, ENDLESS), Recital(other, ENDLESS)
             config.write_text(f"workers = ['127.0.0.1:{deaf.getsockname()[1]}']\napi_key = 'new'")
             assert "is not ready" in reload(server, 409)
             assert [worker["id"] for worker in server.workers] == [first.id]
@@ -245,4 +262,6 @@ def test_a_gateway_alone_reloads_its_list_of_workers(tmp_path):
             config.write_text(f"workers = ['{second.url}']")
             outcome = reload(server)
             assert (outcome["started"], outcome["stopped"]) == ([second.id], [first.id])
-            assert answer.is_reciting() and first.health["stats"]["running"] == 0
+            assert answer.is_reciting() and others.is_reciting()
+            eventually(lambda: first.health["stats"]["running"] == 1)
+            assert other.metric("failovers_total") == 0

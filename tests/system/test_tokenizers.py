@@ -10,9 +10,11 @@ from tests.support.engines import start_service
 from tests.support.models import greedy, save_tiny
 from tests.support.servers import Server
 from tests.support.tokenizers import BOS, SMOL, VOCAB_SIZE, sentencepiece_tokenizer
-from workers.protocol.errors import StartupError
+from workers.common.errors import StartupError
+from workers.common.transport import run_loop
 from workers.protocol.messages import TokenizerInfo
-from workers.protocol.transport import run_loop
+
+pytestmark = pytest.mark.slow
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "你好，今天天气怎么样"}]
 PYTHON_TOKENIZER = f"""
@@ -95,6 +97,21 @@ def test_a_template_can_be_given(bare, tmp_path, in_file):
     (tmp_path / "mine.jinja").write_text(template, encoding="utf-8-sig")
     service = start_service(bare, chat_template=str(tmp_path / "mine.jinja") if in_file else template)
     assert chat_prompt(service) == sentencepiece_tokenizer().encode("<s>Q: Be brief.", add_special_tokens=False)
+
+
+@pytest.mark.parametrize("text", ["", "\ufeff \n", "{# to do #}"])
+def test_an_empty_template_is_refused(bare, tmp_path, text):
+    (tmp_path / "mine.jinja").write_text(text, encoding="utf-8")
+    with pytest.raises(StartupError, match=r"--chat-template .*empty"):
+        start_service(bare, chat_template=str(tmp_path / "mine.jinja"))
+
+
+def test_an_empty_template_in_the_models_folder_is_refused_unless_another_is_given(tmp_path):
+    save_tiny(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("")
+    with pytest.raises(StartupError, match=r"chat_template\.jinja is empty"):
+        start_service(tmp_path)
+    assert chat_prompt(start_service(tmp_path, chat_template="{{ bos_token }}")) == [BOS]
 
 
 def test_stop_bos_and_pad_ids_can_be_given(bare):

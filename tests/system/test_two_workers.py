@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.servers import Server, eventually
 
+pytestmark = pytest.mark.slow
+
 LONG = {"prompt": "the", "max_tokens": 600, "ignore_eos": True, "seed": 3, "top_p": 0.9, "frequency_penalty": 0.3}
 SERIES = [
     "num_requests_running",

@@ -1,1 +1,1 @@
-"""What hardware there is, and where each part of a model goes. Only `inventory` touches torch, and lazily."""
+"""What hardware there is, and where each part of a model goes. Only `inventory` and `usage` import torch, and late."""

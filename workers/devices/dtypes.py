@@ -9,7 +9,7 @@ OVERFLOW_FLOAT16 = ("gemma", "t5", "mt5", "umt5", "longt5", "glm4", "gpt_oss", "
 def auto_dtypes(
     devices: list[Device], saved: str | None, model_type: str, quantized: bool, fused: bool = False
 ) -> list[str]:
-    """Fastest first; a later one is for when the earlier doesn't fit. `saved` is the checkpoint's own type.
+    """The types to try, fastest first, until one fits. `saved` is the checkpoint's own.
 
     `fused` says that a CPU would run it in the native kernels, which read bfloat16 at full speed on any CPU.
     """

@@ -35,7 +35,7 @@ def cores() -> list[int]:
 
 
 def usable_cores() -> int:
-    """How many of them it can keep busy."""
+    """How many cores this process can keep busy."""
     count = len(cores())
     return min(count, cpu_quota() or count)
 

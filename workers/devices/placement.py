@@ -1,19 +1,42 @@
-"""Decides where each part of a model goes. These are pure functions of the parts' sizes and the devices' budgets."""
+"""Where each part of a model goes, as pure functions of the parts' sizes and the devices' budgets."""
 
 import difflib
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple, dataclass, replace
 from functools import cache
 
-from workers.devices.shape import Part, Shape, summarise, weight_bytes, within
-from workers.protocol.errors import StartupError
+from workers.common.errors import StartupError
+from workers.common.units import format_size
 
 UNLIMITED = 2**62
 
 
 @dataclass(frozen=True)
-class Use:
+class ModelPart:
+    """A module that is never split: a layer, the embeddings, the output head."""
+
+    name: str
+    size: int  # bytes of weights that are its alone
+    layer: bool = False
+    token_bytes: int = 0  # KV for one token
+    tied: tuple[tuple[str, int], ...] = ()  # the name and size of each tensor that it shares with other parts
+    learnt: bool = True  # False if it has no parameters, and so nothing that could stay on disk
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """A model as placement sees it: its parts, and the memory that it needs besides them."""
+
+    parts: tuple[ModelPart, ...]  # in the order that they run
+    working: int = 0  # kept free on each device that computes, for activations and the libraries
+    sampling: int = 0  # and on the last part's device, for logits
+    tokens: int = 0  # the KV that it takes to call this model well served
+    guesser: ModelPart | None = None  # a draft model or a multi-token head, which goes with the first part
+
+
+@dataclass(frozen=True)
+class MemoryUse:
     """One device's memory, in bytes."""
 
     budget: int
@@ -29,24 +52,29 @@ class Use:
 
 @dataclass(frozen=True)
 class Placement:
+    """Where each of a model's parts is, and what that leaves of each device."""
+
     places: dict[str, str]  # each part's device, or `disk`
     stages: dict[str, int]  # for each part that was not pinned, its device's position among the worker's
-    uses: dict[str, Use]
+    uses: dict[str, MemoryUse]
     offloaded: list[str]  # the parts that are on none of the worker's own devices
     warnings: tuple[str, ...] = ()
+    ranks: tuple["Placement", ...] = ()  # with --split tensor, each rank's own
 
     @property
     def tokens(self) -> int:
         """How many tokens of KV fit, which is negative if the weights don't."""
+        if self.ranks:
+            return min(rank.tokens for rank in self.ranks)
         if any(use.room < 0 for use in self.uses.values()):
             return -1
         return min((use.room // use.token_bytes for use in self.uses.values() if use.token_bytes), default=UNLIMITED)
 
 
 def place(
-    shape: Shape, devices: list[str], budgets: Mapping[str, int], device_map: Mapping[str, str] | str | None = None
+    shape: ModelShape, devices: list[str], budgets: Mapping[str, int], device_map: Mapping[str, str] | str | None = None
 ) -> Placement:
-    """`budgets` covers `devices` and the CPU. Nothing leaves `devices` unless `device_map` says so."""
+    """Spread a model over `devices`, and beyond them only if `device_map` says so. `budgets` covers the CPU too."""
     if not isinstance(device_map, str):
         return _arrange(shape, devices, budgets, _pins(shape, device_map or {}))
     layers = [part.name for part in shape.parts if part.layer]
@@ -57,23 +85,22 @@ def place(
     return best
 
 
-def group(gpus: list[str], fits: Callable[[list[str]], bool]) -> list[list[str]]:
-    """As many workers as the GPUs allow, which come largest first. If no group fits, one worker gets them all."""
-    groups = [[gpu] for gpu in gpus if fits([gpu])]
-    pending: list[str] = []
-    for gpu in [gpu for gpu in gpus if [gpu] not in groups]:
-        pending.append(gpu)
-        if len(pending) > 1 and fits(pending):
-            groups.append(pending)
-            pending = []
-    for at, gpu in enumerate(pending if groups else []):  # too few for a worker of their own, they add to others' KV
-        joined = groups[-1 - at % len(groups)]
-        if fits([*joined, gpu]):
-            joined.append(gpu)
-    return groups or [gpus]
+def place_ranks(shapes: list[ModelShape], devices: list[str], budgets: Mapping[str, int]) -> Placement:
+    """One rank's share on each device. Ranks on the CPU divide its budget."""
+    ranks = [
+        _arrange(shape, [device], {device: budgets[device] // devices.count(device)}, {})
+        for shape, device in zip(shapes, devices, strict=True)
+    ]
+    uses = {}
+    for device in devices:
+        own = [astuple(rank.uses[device]) for rank in ranks if device in rank.uses]
+        uses[device] = MemoryUse(*map(sum, zip(*own, strict=True)))
+    return replace(ranks[0], uses=uses, ranks=tuple(ranks))
 
 
-def _spill(shape: Shape, devices: list[str], budgets: Mapping[str, int], layers: list[str], refuge: str) -> Placement:
+def _spill(
+    shape: ModelShape, devices: list[str], budgets: Mapping[str, int], layers: list[str], refuge: str
+) -> Placement:
     """Move out as few of the last layers as leaves the worker's own devices room for their KV."""
 
     def moving(count: int) -> Placement:
@@ -86,7 +113,7 @@ def _spill(shape: Shape, devices: list[str], budgets: Mapping[str, int], layers:
     return moving(bisect_left(range(len(layers)), True, key=enough))
 
 
-def _pins(shape: Shape, device_map: Mapping[str, str]) -> dict[str, str]:
+def _pins(shape: ModelShape, device_map: Mapping[str, str]) -> dict[str, str]:
     """The place of each part that the map covers. The longest key wins."""
     names = [part.name for part in shape.parts]
     pins: dict[str, str] = {}
@@ -102,7 +129,11 @@ def _pins(shape: Shape, device_map: Mapping[str, str]) -> dict[str, str]:
     return {name: place for name, place in pins.items() if place != "disk" or name not in resident}
 
 
-def _arrange(shape: Shape, devices: list[str], budgets: Mapping[str, int], pins: dict[str, str]) -> Placement:
+def _arrange(shape: ModelShape, devices: list[str], budgets: Mapping[str, int], pins: dict[str, str]) -> Placement:
+    if guesser := shape.guesser:
+        first, *rest = shape.parts
+        first = replace(first, size=first.size + guesser.size, token_bytes=first.token_bytes + guesser.token_bytes)
+        shape = replace(shape, parts=(first, *rest))
     rooms = [
         budgets[device] - shape.working - weight_bytes(part for part in shape.parts if pins.get(part.name) == device)
         for device in devices
@@ -113,10 +144,10 @@ def _arrange(shape: Shape, devices: list[str], budgets: Mapping[str, int], pins:
 
     warnings = []
     for part in shape.parts:  # a tensor can be copied to two devices, but can't be both in memory and out of it
-        twins = [each.name for each in shape.parts if set(each.tied) & set(part.tied) and places[each.name] != "disk"]
-        if twins and places[part.name] == "disk":
-            places[part.name] = places[twins[0]]
-            warnings.append(f"{part.name} is not on disk, since it shares its weights with {twins[0]}.")
+        sharers = [each.name for each in shape.parts if set(each.tied) & set(part.tied) and places[each.name] != "disk"]
+        if sharers and places[part.name] == "disk":
+            places[part.name] = places[sharers[0]]
+            warnings.append(f"{part.name} is not on disk, since it shares its weights with {sharers[0]}.")
 
     # With anything on disk, accelerate brings all that is offloaded to one device, a module at a time.
     main = next((device for device in devices if device in places.values()), "cpu")
@@ -127,12 +158,12 @@ def _arrange(shape: Shape, devices: list[str], budgets: Mapping[str, int], pins:
         run = [part for part in shape.parts if (main if places[part.name] in fetched else places[part.name]) == device]
         visitor = max((weight_bytes([part]) for part in run if places[part.name] != device), default=0)
         working = visitor + shape.working * bool(run) + shape.sampling * (shape.parts[-1] in run)
-        uses[device] = Use(budgets[device], weight_bytes(held), working, sum(part.token_bytes for part in run))
+        uses[device] = MemoryUse(budgets[device], weight_bytes(held), working, sum(part.token_bytes for part in run))
     offloaded = [part.name for part in shape.parts if places[part.name] not in devices and part.learnt]
     return Placement(places, stages, uses, offloaded, tuple(warnings))
 
 
-def _split(parts: list[Part], rooms: list[int]) -> dict[str, int]:
+def _split(parts: list[ModelPart], rooms: list[int]) -> dict[str, int]:
     """Cut the parts into one run for each device, between layers, so that the fullest holds the most tokens of KV."""
     cuts = [0, *[at + 1 for at, part in enumerate(parts) if part.layer][:-1], len(parts)]
     last = len(cuts) - 1
@@ -156,3 +187,51 @@ def _split(parts: list[Part], rooms: list[int]) -> dict[str, int]:
 
     stops = [cuts[stop] for stop in best(0, 0)[1]]
     return {part.name: bisect_left(stops, at + 1) for at, part in enumerate(parts)}
+
+
+def weight_bytes(parts: Iterable[ModelPart]) -> int:
+    """The size of these parts on one device, where a tied tensor is held once."""
+    parts = list(parts)
+    return sum(part.size for part in parts) + sum(dict(each for part in parts for each in part.tied).values())
+
+
+def within(name: str, module: str) -> bool:
+    return not module or name == module or name.startswith(module + ".")
+
+
+def summarise(names: Iterable[str]) -> str:
+    """Modules' names in short: `model.layers.0`, `model.layers.1` and `lm_head` are `model.layers.0-1, lm_head`."""
+    runs: list[list[str]] = []
+    for name in names:
+        parent, _, index = name.rpartition(".")
+        if index.isdigit() and runs and runs[-1][-1] == f"{parent}.{int(index) - 1}":
+            runs[-1].append(name)
+        else:
+            runs.append([name])
+    return ", ".join(run[0] + (f"-{run[-1].rpartition('.')[2]}" if len(run) > 1 else "") for run in runs)
+
+
+def shortage(model: str, placement: Placement, labels: Mapping[str, str]) -> str:
+    """The message for a model whose weights don't fit."""
+    uses = [each for rank in placement.ranks or [placement] for each in rank.uses.items()]
+    name, use = min(uses, key=lambda each: each[1].room)
+    fixes = "--quantize int8 or int4, a smaller model, or --device-map auto to offload"
+    if placement.ranks:
+        fixes = "--quantize int8 or int4, or a smaller model"
+    if name != "cpu":
+        fixes = f"more GPUs (--devices cuda:0+cuda:1), {fixes}"
+    return (
+        f"Not enough memory on {labels.get(name, name)}: {model} needs {format_size(use.weights)} there for weights "
+        f"and {format_size(use.working)} to work in, and {format_size(use.budget)} is available. "
+        f"Free some or raise --max-memory, or use {fixes}."
+    )
+
+
+def offload_warning(placement: Placement) -> list[str]:
+    """The warnings for what is offloaded. They are loud, because an offloaded model looks like a broken GPU."""
+    costs = {"cpu": "Every token waits for the CPU", "disk": "They are read again for every token"}
+    return [
+        f"OFFLOADED TO {place.upper()}: {summarise(names)}. {cost}, so answers can be many times slower."
+        for place, cost in costs.items()
+        if (names := [name for name in placement.offloaded if placement.places[name] == place])
+    ]

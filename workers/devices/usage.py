@@ -20,18 +20,21 @@ INTERVAL = 1.0
 STALE_SECONDS = 10.0  # a driver that hangs must not leave its last figures standing
 
 
-class Usage:
-    """Reads on a thread of its own, since a driver's call can wait for the device."""
+class DeviceMonitor:
+    """The latest readings of a worker's devices, taken on a thread of their own, since a driver's call can block."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, rank: int = 0) -> None:
         self._labels = launch.labels
+        if launch.settings.split == "tensor":  # each rank reads its own device
+            name = launch.settings.device_groups[0][rank]
+            self._labels = {name: self._labels[name]}
         self._cpu_share = _CpuShare()
         self._latest: tuple[float, list[DeviceUse]] = (0, [])
         self._told: set[str] = set()
         self._reader = threading.Thread(target=self._keep_reading, name="usage", daemon=True)
 
     def __call__(self) -> list[DeviceUse]:
-        """Called on the HTTP thread at every health check, so it must never wait for a step."""
+        """The readings, at once: the HTTP thread asks at every health check, and must never wait for a step."""
         if self._reader.ident is None:
             self._reader.start()
         taken, uses = self._latest

@@ -3,20 +3,16 @@
 import re
 from collections.abc import Mapping
 
+from workers.common.device_groups import gpu_indexes
+
 # Not empty strings, which Windows takes for unset.
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "ONEAPI_DEVICE_SELECTOR": "*:cpu"}
 VARIABLES = (*NO_GPUS, "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 
 
-def local_names(group: list[str]) -> dict[str, str]:
-    """What each device is called in a worker that sees only these."""
-    numbered = sorted((name for name in group if ":" in name), key=_index)
-    return {name: name for name in group} | {name: f"{name.split(':')[0]}:{at}" for at, name in enumerate(numbered)}
-
-
 def environment(group: list[str], backend: str, inherited: Mapping[str, str]) -> dict[str, str]:
-    """Ids are opaque (numbers, UUIDs, MIG slices), and are taken from within those that we inherited."""
-    indexes = sorted(_index(name) for name in group if ":" in name)
+    """The variables that show a worker only `group`. Ids (numbers, UUIDs, MIG slices) come from those inherited."""
+    indexes = gpu_indexes(group)
     if not indexes:
         return {} if "mps" in group else dict(NO_GPUS)
 
@@ -37,7 +33,7 @@ def environment(group: list[str], backend: str, inherited: Mapping[str, str]) ->
 
 
 def unseen(gpus: list[str], backend: str, inherited: Mapping[str, str]) -> list[str]:
-    """CUDA stops, without a word, at the first id that it can't use, and may show a process only one MIG slice."""
+    """A warning if CUDA_VISIBLE_DEVICES lists more than torch sees. CUDA stops silently at an id that it can't use."""
     ids = _ids(inherited.get("CUDA_VISIBLE_DEVICES", ""))
     if backend != "cuda" or not 0 < len(gpus) < len(ids) or ids[len(gpus)] == "-1":
         return []
@@ -45,10 +41,6 @@ def unseen(gpus: list[str], backend: str, inherited: Mapping[str, str]) -> list[
     if any(each.startswith("MIG-") for each in ids):
         fix = "Its driver may show a process only one MIG slice: start a `baton worker` for each, with only its own id."
     return [f"CUDA_VISIBLE_DEVICES lists {len(ids)} GPUs, but torch sees none from {ids[len(gpus)]} on. {fix}"]
-
-
-def _index(name: str) -> int:
-    return int(name.partition(":")[2])
 
 
 def _ids(text: str) -> list[str]:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from workers.engine.shares import Shares
-from workers.engine.stepping import StepLoop
+from workers.engine.fair_share import FairShare
+from workers.engine.loop import StepLoop
 from workers.protocol.messages import InferReply, InferRequest, Input, Stats
 
 
@@ -20,7 +20,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Item:
+class JobInput:
     """One input of a job."""
 
     job: "Job"
@@ -29,7 +29,7 @@ class Item:
 
     @property
     def length(self) -> int:
-        return len(self.input.ids)
+        return self.input.length
 
 
 class Job:
@@ -38,12 +38,14 @@ class Job:
     def __init__(self, request: InferRequest) -> None:
         self.request = request
         self.reply: Future[InferReply] = Future()
-        self.waiting = sorted((Item(self, *each) for each in enumerate(request.inputs)), key=lambda item: item.length)
+        self.waiting = sorted(
+            (JobInput(self, *each) for each in enumerate(request.inputs)), key=lambda item: item.length
+        )
         self._outputs: dict[int, str] = {}
         self._arrived = time.monotonic()
         self._queue_seconds: float | None = None
 
-    def complete(self, item: Item, output: bytes | Failure, began: float) -> None:
+    def complete(self, item: JobInput, output: bytes | Failure, began: float) -> None:
         if self._queue_seconds is None:
             self._queue_seconds = max(0, began - self._arrived)
         if isinstance(output, Failure):
@@ -60,20 +62,20 @@ class Job:
 
 
 class Batcher:
-    """Jobs take turns to lead a step, so a small one waits a step for each job ahead of it, however large those are."""
+    """Fills each step with inputs. Jobs take turns to lead, so a small one waits only a step for each job ahead."""
 
     def __init__(self, max_batch: int, step_tokens: int, max_padding: int) -> None:
         self.max_batch = max_batch
         self.step_tokens = step_tokens  # padding counts; an input that is longer than this runs alone
         self.max_padding = max_padding  # tokens in one step
         self.jobs: deque[Job] = deque()
-        self._shares = Shares()
+        self._shares = FairShare()
 
     def add(self, job: Job) -> None:
         self._shares.join(job.request.tenant, {each.request.tenant for each in self.jobs})
         self.jobs.append(job)
 
-    def schedule(self) -> list[Item]:
+    def schedule(self) -> list[JobInput]:
         """The leader's longest input sets the width. The longest inputs that fit it, from any job, fill the rows."""
         for job in self.jobs:
             if job.reply.done():  # it failed, or its client left
@@ -87,7 +89,7 @@ class Batcher:
         width = self.jobs[0].waiting[-1].length
         rows = min(self.max_batch, max(1, self.step_tokens // width))
         spare = self.max_padding
-        batch: list[Item] = []
+        batch: list[JobInput] = []
         for job in self.jobs:
             at = bisect_right(job.waiting, width, key=lambda item: item.length) - 1
             while at >= 0 and len(batch) < rows and (padding := width - job.waiting[at].length) <= spare:
@@ -99,15 +101,15 @@ class Batcher:
         return batch
 
 
-class Runner(Protocol):
-    def run(self, batch: list[Item]) -> list[bytes | Failure]:
+class BatchRunner(Protocol):
+    def run(self, batch: list[JobInput]) -> list[bytes | Failure]:
         """Each item's output, as `InferReply` describes it."""
 
 
 class EncoderEngine(StepLoop):
-    """One thread steps it. Any thread may submit a job, or read `stats` and `step_seconds`."""
+    """The step loop of an encoder. Any thread may submit a job, or read `stats` and `step_seconds`."""
 
-    def __init__(self, batcher: Batcher, runner: Runner) -> None:
+    def __init__(self, batcher: Batcher, runner: BatchRunner) -> None:
         super().__init__()
         self.batcher = batcher
         self.runner = runner

@@ -1,1 +1,1 @@
-"""What the gateway and a worker agree on. It is the only part of `workers` that the gateway imports."""
+"""The wire types: what the gateway and a worker send each other. A released peer must be able to read them."""

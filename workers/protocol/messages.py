@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypedDict
 
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field
 
-from workers.protocol.deployment import Deployment
-from workers.protocol.settings import (
+from workers.common.encoding import EncodeRequest as EncodeRequest  # POST /encode; the gateway encodes one itself too
+from workers.common.settings import (
     Penalty,
     Probability,
     RepetitionPenalty,
@@ -15,8 +15,12 @@ from workers.protocol.settings import (
     Temperature,
     TopK,
 )
+from workers.common.units import format_size
+from workers.protocol.deployment import Deployment
 
 VERSION = 1  # raise it when an older gateway or worker would misread a message
+ABANDON_SECONDS = 30  # a worker drops a connection, and so its sequence, after this long without a sign of its peer
+MAX_LOGPROBS = 20  # alternatives to a token
 
 State = Literal["loading", "ready", "draining", "down"]
 Finish = Literal["stop", "length"]
@@ -25,6 +29,8 @@ Logprob = tuple[float, list[tuple[int, float]]]  # a token's log-probability, an
 
 
 class Sampling(BaseModel):
+    """How one answer's tokens are drawn, with every default filled in."""
+
     temperature: Temperature = 1
     top_p: Probability = 1
     top_k: TopK = 0
@@ -35,27 +41,66 @@ class Sampling(BaseModel):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int = 0
 
+    @property
+    def penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+
+class ImagePlace(BaseModel):
+    """Where an image's own tokens are among some ids."""
+
+    start: int = Field(ge=0)
+    stop: int
+    grid: list[int] = []  # its patches in time, height and width, for a model whose positions follow them
+    whole: bool = False  # its tokens see each other, so no step may end among them
+
+
+class ImageRequest(BaseModel):
+    """POST /image, whose reply is `ImageTokens`."""
+
+    data: str  # a file, in base64
+    tenant: str = ""
+    fingerprint: str | None = None
+
+
+class ImageTokens(ImagePlace):
+    """What stands in a prompt for the placeholder that a template prints."""
+
+    ids: list[int]
+
+
+class Image(ImagePlace):
+    """An image in a prompt."""
+
+    data: str
+    digest: str  # names the data, in the hashes of its pages too
+
 
 class GenerateRequest(BaseModel):
     """POST /generate: one choice of one prompt. The reply is a stream of `Event`s; hanging up cancels it."""
 
     prompt: list[int] = Field(min_length=1)
+    images: list[Image] = []  # in order; only for a worker whose handshake has `vision`
     generated: list[int] = []  # the answer so far, when another worker began it
     max_tokens: int = Field(ge=0)  # `generated` counts towards this and `min_tokens`
     min_tokens: int = 0
     stop_ids: list[int] = []
     sampling: Sampling = Sampling()
     choice: int = Field(default=0, ge=0, lt=2**32)
-    logprobs: int | None = Field(
-        default=None, ge=0, le=20
-    )  # how many alternatives to give; None for no logprobs at all
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)  # how many alternatives; None for no logprobs
     score_prompt: bool = False  # give logprobs for the prompt too
     fingerprint: str | None = None  # refuse if another model now lives at this address
+    adapter: str = ""  # the digest of a LoRA adapter that the worker holds
     grammar: str | None = None  # in llguidance's Lark; the whole answer follows it, and may stop only where it does
     tenant: str = ""  # under contention, tenants share the worker's tokens by weight
     weight: float = Field(default=1, gt=0)
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
     alone: bool = False  # it may have killed workers, so nothing shares a step with it until it has a new token
+
+    @property
+    def cache_scope(self) -> str:
+        """Only requests with the same scope share cached prefixes."""
+        return f"{self.cache_salt} {self.adapter}" if self.adapter else self.cache_salt
 
 
 class Event(TypedDict, total=False):
@@ -85,8 +130,13 @@ def merge(event: Event, later: Event) -> None:
 class Input(BaseModel):
     """One input of an encoder, special tokens included."""
 
-    ids: list[int] = Field(min_length=1)
+    ids: list[int] = []
     types: list[int] = []  # token_type_ids; empty if the model takes none
+    text: str = ""  # in place of ids, for a worker whose handshake has `reads_text`
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) + len(self.text)
 
 
 class InferRequest(BaseModel):
@@ -100,7 +150,11 @@ class InferRequest(BaseModel):
 
 
 class InferReply(BaseModel):
-    """An output is little-endian float32 in base64: a vector, logits, or each token's label and its probability."""
+    """The reply to POST /infer.
+
+    An output is little-endian float32 in base64: a vector, logits, or each token's label and its probability.
+    For an input of text it is JSON in base64: each entity's label, start and end.
+    """
 
     outputs: list[str] = []
     queue_seconds: float = 0
@@ -129,6 +183,8 @@ class Frame(BaseModel):
 
 
 class EncoderInfo(BaseModel):
+    """What the gateway needs to build an encoder's inputs and to read its outputs."""
+
     frame: Frame
     prompt: str  # goes before every text, or a reranker's query
     width: int  # an embedding's dimensions, or the number of labels
@@ -137,6 +193,8 @@ class EncoderInfo(BaseModel):
 
 
 class Stats(BaseModel):
+    """An engine's load now, and its totals since it started."""
+
     running: int = 0
     waiting: int = 0
     seats: int = 0  # how many sequences it can run at once
@@ -150,6 +208,12 @@ class Stats(BaseModel):
     out_of_memory: int = 0  # steps
     guessed_tokens: int = 0
     accepted_tokens: int = 0
+    model_guessed_tokens: int = 0  # those of them that a draft model or a multi-token head made
+    model_accepted_tokens: int = 0
+    kv_dir_loaded_tokens: int = 0
+    kv_dir_written_bytes: int = 0
+    kv_dir_used_bytes: int = 0  # by all workers, when this one last wrote
+    kv_dir_errors: int = 0
 
 
 class DeviceUse(BaseModel):
@@ -168,23 +232,61 @@ class Health(BaseModel):
     instance: str  # new at every start
     pid: int
     names: list[str]  # the served name, then its aliases
+    adapters: list[str] = []  # the names of those that it starts with
     state: State
     stats: Stats = Stats()
     devices: list[DeviceUse] = []
 
 
+class VisionInfo(BaseModel):
+    """Of a model that takes images."""
+
+    placeholder: int  # the token that its template prints for one
+    max_images: int
+
+
+class AdapterInfo(BaseModel):
+    """A LoRA adapter that a worker holds."""
+
+    digest: str  # of its weights and scales. A worker can continue its answers only with the same digest
+    size: int  # in bytes
+    folder: str = ""
+    warnings: list[str] = []
+
+    def describe(self, name: str) -> list[str]:
+        return [f"adapter {name}: {format_size(self.size)}", *(f"WARNING: {each}" for each in self.warnings)]
+
+
+class AdaptersRequest(BaseModel):
+    """POST /adapters, from the worker's own supervisor. The reply has an `AdapterInfo` for each name in `load`."""
+
+    load: dict[str, str] = {}  # paths, by name. All are loaded, or none
+    release: list[str] = []  # digests. Their answers that have begun go on
+
+
 class Handshake(BaseModel):
     """GET /handshake. Workers with the same fingerprint can continue each other's answers."""
 
-    fingerprint: str
+    fingerprint: str = Field(validation_alias=AliasChoices("fingerprint_v2", "fingerprint"))
+    legacy_fingerprint: str | None = None  # what a worker of an earlier release calls the same files; None from one
     task: Task = "generate"
     encoder: EncoderInfo | None = None  # for every other task
+    reads_text: bool = False  # a spaCy pipeline, which has no token ids; `max_context` counts characters
     vocab_size: int
     max_context: int
     stop_ids: list[int]
     sampling: SamplingDefaults
     continues_prompt: bool = True  # False for an encoder-decoder, whose answer is a text of its own
+    vision: VisionInfo | None = None
+    blind_reason: str = "it reads only text"  # if it has no `vision`
+    checked: str | None = None  # names what has passed the start-up checks, if its next start may skip them
+    adapters: dict[str, AdapterInfo] = {}  # those that it starts with, by name
     deployment: Deployment
+
+    def for_wire(self) -> dict[str, Any]:
+        """A gateway of an earlier release reads only `fingerprint`, and compares it with its own workers'."""
+        names = {"fingerprint": self.legacy_fingerprint or self.fingerprint, "fingerprint_v2": self.fingerprint}
+        return self.model_dump(mode="json") | names
 
 
 class TokenizerInfo(BaseModel):
@@ -200,10 +302,14 @@ class TokenizerInfo(BaseModel):
     strips_space: bool  # whether a text's first token loses its leading space, as in SentencePiece
 
 
-class EncodeRequest(BaseModel):
-    """POST /encode: a text, or a chat to put through the template. The reply is a list of ids."""
+class DrainRequest(BaseModel):
+    """POST /drain: a gateway's order to a worker that has had SIGTERM.
 
-    text: str = ""
-    messages: list[dict[str, Any]] | None = None
-    template_kwargs: dict[str, Any] = {}
-    max_context: int | None = None  # a prompt that is far longer is refused without being tokenised whole
+    A worker can't know whether another could go on with its answers, but a gateway does. So it only reports `draining`
+    and refuses new work. `stay` makes it take work a moment more. A gateway moves its own answers by hanging up; only
+    those of release 0.1 send `hand_over`, which ends every gateway's streams with `moved`.
+
+    `exit` needs no signal. It is a supervisor's order to its own idle worker, whose model is going to sleep.
+    """
+
+    action: Literal["hand_over", "stay", "exit"]

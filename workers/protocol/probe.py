@@ -1,5 +1,6 @@
 """A container's health check: `python -m workers.protocol.probe PORT PATH` succeeds if that answers 200 on loopback.
 
+It is no wire type, but released Compose files call it by this name, so it must not move.
 It runs every few seconds, so it imports next to nothing. It also ignores the proxy variables that Docker may set.
 """
 

@@ -6,10 +6,9 @@ import orjson
 
 from gateway.api.anthropic.request import MessagesRequest
 from gateway.api.block_reply import Block, BlockReply
-from gateway.api.http import Call
 from gateway.api.replies import Json
-from gateway.errors import ApiError
-from gateway.generation import Generation
+from gateway.errors import ApiError, PromptTooLong
+from gateway.requests.generate import Generation
 from gateway.text.answer import Token
 
 _DELTA = {
@@ -29,26 +28,33 @@ _ERROR = {
 
 def error_body(error: ApiError) -> Json:
     kind = _ERROR.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    # Anthropic's clients know an overflow by these words.
-    message = f"prompt is too long: {error}" if error.code == "context_length_exceeded" else str(error)
+    message = str(error)
+    if error.code == "context_length_exceeded":  # Anthropic's clients know an overflow by these words and numbers
+        sizes = f"{error.tokens} tokens > {error.maximum} maximum. " if isinstance(error, PromptTooLong) else ""
+        message = f"prompt is too long: {sizes}{message}"
     return {"type": "error", "error": {"type": kind, "message": message, "param": error.param, "code": error.code}}
 
 
-class Reply(BlockReply):
-    def __init__(self, call: Call, generation: Generation, body: MessagesRequest) -> None:
-        super().__init__(call, generation, shows_reasoning=body.thinks and body.thinking.display != "omitted")
+class MessageReply(BlockReply):
+    def __init__(self, generation: Generation, body: MessagesRequest) -> None:
+        super().__init__(generation, shows_reasoning=body.thinks and body.thinking.display != "omitted")
         self._stops = body.stop_sequences
+        self._limit_lowered = generation.answers[0].request.max_tokens < body.max_tokens
 
     def whole(self) -> Json:
         return {
-            "id": f"msg_{self.call.id}",
+            "id": f"msg_{self.request_id}",
             "type": "message",
             "role": "assistant",
-            "model": self.generation.model.name,
+            "model": self.generation.model.public_name,
             "content": [_content(block) for block in self.blocks],
             **self._ending(),
             "usage": self._usage(),
         }
+
+    def idle(self) -> bytes:
+        self.emit("ping")
+        return self._flush()
 
     def began(self) -> None:
         self.emit("message_start", message=self.whole())
@@ -73,7 +79,8 @@ class Reply(BlockReply):
     def _ending(self) -> Json:
         if self.last.stop in self._stops:  # any other is the template's end of a turn
             return {"stop_reason": "stop_sequence", "stop_sequence": self.last.stop}
-        reasons = {None: None, "stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+        length = "model_context_window_exceeded" if self._limit_lowered else "max_tokens"
+        reasons = {None: None, "stop": "end_turn", "length": length, "tool_calls": "tool_use"}
         return {"stop_reason": reasons[self.last.finish], "stop_sequence": None}
 
     def _usage(self) -> Json:
@@ -96,7 +103,7 @@ def _content(block: Block) -> Json:
 
 
 def _input(arguments: str) -> Json | orjson.Fragment:
-    """As the model wrote it, so that no number is rounded. One that `max_tokens` cut short is empty."""
+    """A call's arguments as the model wrote them, so that no number is rounded, or {} if they were cut short."""
     try:
         json.loads(arguments, parse_int=str, parse_float=str)  # orjson would refuse a number like 1e999
     except (ValueError, RecursionError):

@@ -1,21 +1,22 @@
 """POST /classify: labels for whole texts, or from a tagger the entities within them."""
 
-import asyncio
 import math
 from collections.abc import Iterator
 from typing import Any, Literal
 
+import orjson
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs
-from gateway.api.encoders.outputs import ListReply, sigmoid
-from gateway.api.http import Call
+from gateway.access.keys import Caller
+from gateway.api.encoders.common import MAX_INPUTS, EncoderOptions, ListReply, sigmoid
 from gateway.api.replies import Json
 from gateway.errors import ApiError
-from gateway.inference import floats
-from gateway.text.encoder_tokens import Tokens
-from gateway.text.entities import Entity, Tag, find_entities, windows
+from gateway.requests.encode import EncoderBatch, floats
+from gateway.requests.services import Services
+from gateway.text.encoder_tokens import TokenizedText
+from gateway.text.entities import MAX_TEXT_OVERLAP, Entity, Tag, find_entities, join_spans, windows
+from workers.common.fair_pool import in_thread
 from workers.protocol.messages import EncoderInfo, Frame
 
 
@@ -29,11 +30,12 @@ class ClassifyRequest(EncoderOptions):
         return [value] if isinstance(value, str) else value
 
 
-async def classify(call: Call) -> Response:
-    body = call.parse(ClassifyRequest)
-    model = await call.admit(body.model, ["classify", "tag"])
-    inputs = Inputs(call, model, body, "input")
-    if model.handshake.task == "tag":
+async def classify(services: Services, caller: Caller, body: ClassifyRequest) -> Response:
+    model = await services.admission.admit(caller, body.model, ["classify", "tag"])
+    inputs = body.batch(services, caller, model, "input")
+    if model.handshake.reads_text:
+        data = await _tag_text(inputs, body)
+    elif model.handshake.task == "tag":
         data = await _tag(inputs, body)
     elif body.aggregation_strategy:
         raise ApiError("This model labels whole texts. Leave out `aggregation_strategy`.", "aggregation_strategy")
@@ -41,7 +43,7 @@ async def classify(call: Call) -> Response:
         await inputs.add_texts(body.input)
         outputs = await inputs.run()
         data = ({"index": index, **_labels(inputs.info, output)} for index, output in enumerate(outputs))
-    head = {"id": f"classify-{call.id}", "object": "list", "model": model.name, "usage": inputs.usage}
+    head = {"id": f"classify-{caller.id}", "object": "list", "model": model.name, "usage": inputs.usage}
     return ListReply(head, data)
 
 
@@ -58,9 +60,9 @@ def _labels(info: EncoderInfo, output: bytes) -> Json:
     return {"labels": labels, "label": ranked[0][0], "probs": scores, "num_classes": len(scores)}  # the last are vLLM's
 
 
-async def _tag(inputs: Inputs, body: ClassifyRequest) -> Iterator[Json]:
+async def _tag(inputs: EncoderBatch, body: ClassifyRequest) -> Iterator[Json]:
     info = inputs.info
-    texts: list[tuple[Tokens, list[range]]] = []
+    texts: list[tuple[TokenizedText, list[range]]] = []
     async for tokens in inputs.tokenize(body.input):
         if body.aggregation_strategy == "simple":  # each token stands as a word, unless it shares a character
             tokens.continues = bytearray(
@@ -78,7 +80,28 @@ async def _tag(inputs: Inputs, body: ClassifyRequest) -> Iterator[Json]:
             for text, (tokens, own) in zip(body.input, texts, strict=True)
         ]
 
-    return ({"index": index, "entities": entities} for index, entities in enumerate(await asyncio.to_thread(gather)))
+    return ({"index": index, "entities": entities} for index, entities in enumerate(await in_thread(gather)))
+
+
+async def _tag_text(inputs: EncoderBatch, body: ClassifyRequest) -> Iterator[Json]:
+    """For a spaCy pipeline, which makes its own tokens and entities."""
+    if body.aggregation_strategy:
+        raise ApiError("spaCy finds whole entities itself. Leave out `aggregation_strategy`.", "aggregation_strategy")
+    parts = [
+        windows(len(text), inputs.limit, MAX_TEXT_OVERLAP)[: 1 if inputs.truncate else None] for text in body.input
+    ]
+    for index, (text, own) in enumerate(zip(body.input, parts, strict=True)):
+        for window in own:
+            inputs.add_window(index, text[window.start : window.stop])
+    outputs = iter(await inputs.run())
+
+    def gather() -> list[list[Entity]]:
+        return [
+            join_spans(text, own, (orjson.loads(next(outputs)) for _ in own))
+            for text, own in zip(body.input, parts, strict=True)
+        ]
+
+    return ({"index": index, "entities": entities} for index, entities in enumerate(await in_thread(gather)))
 
 
 def _tags(info: EncoderInfo, output: bytes, count: int) -> list[Tag]:

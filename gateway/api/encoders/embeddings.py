@@ -6,11 +6,12 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs
-from gateway.api.encoders.outputs import ListReply
-from gateway.api.http import Call
+from gateway.access.keys import Caller
+from gateway.api.encoders.common import MAX_INPUTS, EncoderOptions, ListReply
 from gateway.errors import ApiError
-from gateway.inference import floats
+from gateway.requests.encode import EncoderBatch, floats
+from gateway.requests.services import Services
+from gateway.requests.token_ids import check_ids
 from workers.protocol.messages import Frame
 
 MAX_IDS = 300_000  # in one request, before truncation: each takes 40 bytes for as long as the request lasts
@@ -34,13 +35,12 @@ class EmbeddingRequest(EncoderOptions):
         return batch
 
 
-async def embeddings(call: Call) -> Response:
-    body = call.parse(EmbeddingRequest)
+async def embeddings(services: Services, caller: Caller, body: EmbeddingRequest) -> Response:
     if isinstance(body.input[0], list) and sum(map(len, body.input)) > MAX_IDS:
         message = f"`input` has more than {MAX_IDS} token ids. Split the request."
         raise ApiError(message, "input", code="max_tokens_per_request")
-    model = await call.admit(body.model, ["embed"])
-    inputs = Inputs(call, model, body, "input")
+    model = await services.admission.admit(caller, body.model, ["embed"])
+    inputs = body.batch(services, caller, model, "input")
     if body.dimensions and body.dimensions > inputs.info.width:
         raise ApiError(f"`dimensions` may be at most {inputs.info.width} for this model.", "dimensions")
     if not all(body.input):
@@ -59,14 +59,12 @@ async def embeddings(call: Call) -> Response:
     return ListReply(head, (item(*each) for each in enumerate(outputs)))
 
 
-def _add_ids(inputs: Inputs, batch: list[list[int]]) -> None:
-    size = inputs.model.handshake.vocab_size
+def _add_ids(inputs: EncoderBatch, batch: list[list[int]]) -> None:
     frame = inputs.info.frame.ids
     closing = frame[frame.index(Frame.FIRST) + 1 :]
     keeps_closing = Frame(ids=[Frame.FIRST, *closing])  # truncation must spare a [SEP], or the EOS that is pooled
     for index, ids in enumerate(batch):
-        if min(ids) < 0 or max(ids) >= size:
-            raise ApiError(f"`input[{index}]` has a token id outside this model's, which are 0 to {size - 1}.", "input")
+        check_ids(inputs.model, ids, "input", f"input[{index}]")  # even those that truncation would drop
         if closing and ids[-len(closing) :] == closing:
             del ids[-len(closing) :]
             inputs.add(index, ids, frame=keeps_closing)

@@ -5,10 +5,12 @@ from typing import Any
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
-from gateway.api.encoders.inputs import MAX_INPUTS, EncoderOptions, Inputs
-from gateway.api.encoders.outputs import sigmoid
-from gateway.api.http import Call, json_reply
-from gateway.inference import floats
+from gateway.access.keys import Caller
+from gateway.api.encoders.common import MAX_INPUTS, EncoderOptions, sigmoid
+from gateway.api.replies import json_reply
+from gateway.requests.encode import floats
+from gateway.requests.services import Services
+from gateway.requests.token_ids import check_ids
 
 
 class RerankRequest(EncoderOptions):
@@ -44,12 +46,12 @@ class RerankRequest(EncoderOptions):
         return value
 
 
-async def rerank(call: Call) -> Response:
-    body = call.parse(RerankRequest)
-    model = await call.admit(body.model, ["rerank"])
-    inputs = Inputs(call, model, body, "documents")
+async def rerank(services: Services, caller: Caller, body: RerankRequest) -> Response:
+    model = await services.admission.admit(caller, body.model, ["rerank"])
+    inputs = body.batch(services, caller, model, "documents")
     inputs.truncate |= body.max_tokens_per_doc is not None
     (query,) = [tokens async for tokens in inputs.tokenize([body.query], inputs.info.prompt)]
+    check_ids(model, query.ids, "query")
     async for document in inputs.tokenize(body.documents):
         ids = document.ids[: body.max_tokens_per_doc]
         inputs.add(len(inputs.rows), query.ids, ids, whole=query.whole and document.whole)
@@ -65,7 +67,7 @@ async def rerank(call: Call) -> Response:
     meta = {"tokens": {"input_tokens": inputs.usage["prompt_tokens"]}}
     return json_reply(
         {
-            "id": f"rerank-{call.id}",
+            "id": f"rerank-{caller.id}",
             "model": model.name,
             "results": results,
             "meta": meta,

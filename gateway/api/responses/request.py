@@ -1,69 +1,25 @@
 """The body of POST /v1/responses."""
 
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from gateway.api.chat import Effort
-from gateway.api.http import Body
-from gateway.api.limits import MAX_ITEMS
+from gateway.api.body import MAX_ITEMS, Body
+from gateway.api.openai.chat import Effort
+from gateway.api.openai.tools import MAX_TOOLS
 from gateway.api.replies import Json
-from gateway.api.responses.items import Item, as_messages
-from gateway.api.translation import Translated, require
+from gateway.api.responses.items import ConversationItem, as_messages
+from gateway.api.responses.tools import OfferedTool, ResponseTool, ResponseToolChoice, offered
+from gateway.api.translation import TranslatedRequest
 
-NAMES = {
+_NAMES = {
     r"messages\S*": "input",
     "max_tokens": "max_output_tokens",
     r"response_format(\.json_schema)?": "text.format",
-    r"(tools\[\d+\]|tool_choice)\.function": r"\1",
+    r"tool_choice\.function": "tool_choice",
     "reasoning_effort": "reasoning.effort",
 }
-
-
-class ResponseTool(Body):
-    type: Literal["function"]
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-    @property
-    def function(self) -> Json:
-        return {
-            "name": self.name,
-            "description": self.description,
-            "parameters": self.parameters,
-            "strict": self.strict,
-        }
-
-
-class AllowedTool(Body):
-    type: Literal["function"]
-    name: str
-
-
-class ResponseToolChoice(Body):
-    type: Literal["auto", "none", "required", "function", "allowed_tools"]
-    name: str | None = None
-    mode: Literal["auto", "required"] = "auto"
-    tools: list[AllowedTool] | None = None
-
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        require(self, self.type, *{"function": ["name"], "allowed_tools": ["tools"]}.get(self.type, []))
-        return self
-
-    def echo(self) -> str | Json:
-        if self.type == "allowed_tools":
-            tools = [{"type": "function", "name": tool.name} for tool in self.tools or ()]
-            return {"type": self.type, "mode": self.mode, "tools": tools}
-        return {"type": self.type, "name": self.name} if self.type == "function" else self.type
-
-    def for_chat(self) -> str | Json:
-        if self.type == "allowed_tools":
-            tools = [{"type": "function", "function": {"name": tool.name}} for tool in self.tools or ()]
-            return {"type": self.type, "allowed_tools": {"mode": self.mode, "tools": tools}}
-        return {"type": self.type, "function": {"name": self.name}} if self.type == "function" else self.type
 
 
 class TextFormat(Body):
@@ -96,10 +52,11 @@ class Text(Body):
 
 class Reasoning(Body):
     effort: Effort | None = None
+    summary: Literal["auto", "concise", "detailed", "none"] | None = None  # any summary is the whole reasoning
 
 
-class ResponseRequest(Translated):
-    input: list[Item] = Field([], max_length=MAX_ITEMS)
+class ResponseRequest(TranslatedRequest):
+    input: list[ConversationItem] = Field([], max_length=MAX_ITEMS)
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -111,10 +68,13 @@ class ResponseRequest(Translated):
     parallel_tool_calls: bool = True
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
+    thinking_token_budget: int | None = Field(None, ge=0)
+    truncation: Literal["auto", "disabled"] = "disabled"
     include: list[str] = Field([])
     top_logprobs: int = Field(0, ge=0, le=20)
     prompt_cache_key: str | None = None
     metadata: dict[str, str] = Field({})
+    client_metadata: Any = None  # Codex's
 
     # Accepted, with no effect.
     user: Any = None
@@ -127,13 +87,12 @@ class ResponseRequest(Translated):
 
     # Refused, unless they ask for nothing.
     background: Any = None
-    truncation: Any = None
     conversation: Any = None
     prompt: Any = None
     context_management: Any = None
     moderation: Any = None
 
-    @field_validator("input", mode="before", json_schema_input_type=str | list[Item])
+    @field_validator("input", mode="before", json_schema_input_type=str | list[ConversationItem])
     @classmethod
     def _as_items(cls, value: Any) -> Any:
         return [{"role": "user", "content": value}] if isinstance(value, str) else value
@@ -147,24 +106,41 @@ class ResponseRequest(Translated):
             raise ValueError('it must be "auto", "none", "required" or {"type": "function", "name": "..."}')
         return {"type": value} if isinstance(value, str) else value
 
-    @field_validator("background", "truncation", "conversation", "prompt", "context_management", "moderation")
+    @field_validator("tools")
+    @classmethod
+    def _not_too_many(cls, tools: list[ResponseTool]) -> list[ResponseTool]:
+        if sum(max(1, len(tool.tools)) for tool in tools if not tool.hosted) > MAX_TOOLS:
+            raise ValueError(f"there can be at most {MAX_TOOLS}, those in namespaces included")
+        return tools
+
+    @field_validator("background", "conversation", "prompt", "context_management", "moderation")
     @classmethod
     def _unsupported(cls, value: Any) -> Any:
-        if value not in (False, "disabled", []):
+        if value not in (False, []):
             raise ValueError("Baton does not support this; leave it out")
         return value
 
-    def translate(self, items: list[Item]) -> Json:
+    @cached_property
+    def offers(self) -> list[OfferedTool]:
+        return list(offered(self.tools))
+
+    @property
+    def names(self) -> dict[str, str]:
+        """This dialect's names for the chat's fields."""
+        return _NAMES | {rf"tools\[{at}\]\.(function|custom)": tool.path for at, tool in enumerate(self.offers)}
+
+    def translate(self, items: list[ConversationItem]) -> Json:
         form = self.text.format
         return self.as_chat(
             messages=as_messages(self.instructions, items),
             max_tokens=self.max_output_tokens,
             ignore_eos=self.ignore_eos,
-            tools=[{"type": "function", "function": tool.function} for tool in self.tools],
-            tool_choice=self.tool_choice.for_chat(),
+            tools=[tool.for_chat for tool in self.offers],
+            tool_choice=self.tool_choice.for_chat(self.offers),
             parallel_tool_calls=self.parallel_tool_calls,
             response_format={"type": form.type, "json_schema": form.details or None},
             reasoning_effort=self.reasoning.effort,
+            thinking_token_budget=self.thinking_token_budget,
             logprobs=bool(self.top_logprobs) or "message.output_text.logprobs" in self.include,
             top_logprobs=self.top_logprobs,
             prompt_cache_key=self.prompt_cache_key,

@@ -2,19 +2,35 @@
 
 import json
 import math
+import posixpath
 from pathlib import Path
 
 import jinja2
 
-from gateway.cli.compose.services import Worker
+from gateway.cli.compose.services import WorkerContainer
 from gateway.config import ServerSettings
 
 STOP_MARGIN = 15  # seconds beyond the shutdown timeout, before Docker kills a container
 
 TEMPLATE = """\
+{% macro image(name, folder, target) %}
+{% if from_git %}
+    build:  # with no clone to mount its files from, they are copied in
+      context: {{ git_folder(source, folder) | quote }}
+{% if over_ssh %}
+      ssh: [default]
+{% endif %}
+      dockerfile_inline: |
+        FROM {{ name }}
+        COPY . {{ target }}
+{%- else %}
+    image: {{ name }}
+{%- endif %}
+{% endmacro %}
 # Written by `baton compose`, and not yet run under Docker. docs/deployment.md explains it.
 {% if on_cpu %}
 # It runs on the CPU. For GPUs, use deploy/compose.2gpu.yml or run `baton compose`.
+# Set TORCH_CPU_INDEX first, or the build downloads several GB of CUDA that a CPU doesn't need.
 {% endif %}
 # A variable without a value is passed on from the shell, or from the .env beside this file.
 name: baton
@@ -51,6 +67,9 @@ services:
   setup:
     build: &gateway-image
       context: {{ source | quote }}
+{% if over_ssh %}
+      ssh: [default]
+{% endif %}
       dockerfile: deploy/Dockerfile
       target: gateway
     command: [setup, /secrets{{ ", --on-cpu" if on_cpu }}]
@@ -80,6 +99,7 @@ services:
       BATON_API_KEY:
       BATON_ADMIN_KEY:
       BATON_WORKER_SECRET:
+      BATON_DATABASE:  # sqlite:////data/baton.db is in a volume; for PostgreSQL, see deploy/compose.postgres.yml
       BATON_LOG_LEVEL:
       BATON_LOG_FORMAT:
 {% for variable in key_variables %}
@@ -92,6 +112,7 @@ services:
 {% if config %}
       - {type: bind, source: {{ config | quote }}, target: /files/baton.toml, read_only: true}
 {% endif %}
+      - data:/data
     healthcheck:
       <<: *health
       test: [CMD, python, -m, workers.protocol.probe, "8000", /ready]
@@ -101,6 +122,9 @@ services:
     <<: *baton
     build:
       context: {{ source | quote }}
+{% if over_ssh %}
+      ssh: [default]
+{% endif %}
       dockerfile: deploy/Dockerfile
       target: worker
       args: {TORCH_INDEX: "${TORCH_{{ "CUDA" if worker.gpus else "CPU" }}_INDEX:-}"}
@@ -109,6 +133,9 @@ services:
 {% for argument in worker.arguments %}
       - {{ argument | quote }}
 {% endfor %}
+{% if worker.shared_memory %}
+    shm_size: {{ worker.shared_memory }}  # NCCL's buffers between the ranks
+{% endif %}
 {% if worker.threads %}
     environment: {<<: *worker-environment, OMP_NUM_THREADS: "{{ worker.threads }}"}
 {% else %}
@@ -117,6 +144,9 @@ services:
     volumes:
       - secrets:/secrets:ro
       - models:/cache
+{% if worker.keeps_kv %}
+      - kv:/kv
+{% endif %}
 {% for target, path in worker.mounts.items() %}
       - {type: bind, source: {{ path | quote }}, target: {{ target }}, read_only: true}
 {% endfor %}
@@ -134,18 +164,20 @@ services:
 
   prometheus:
     profiles: [monitoring]
-    image: prom/prometheus:v3.5.0
+{{ image("prom/prometheus:v3.5.0", "deploy/prometheus", "/etc/prometheus") }}
     restart: unless-stopped
     depends_on:
       setup: {condition: service_completed_successfully}
     volumes:
       - secrets:/secrets:ro
       - prometheus:/prometheus
+{% if not from_git %}
       - {type: bind, source: {{ (source ~ "/deploy/prometheus") | quote }}, target: /etc/prometheus, read_only: true}
+{% endif %}
 
   grafana:
     profiles: [monitoring]
-    image: grafana/grafana:12.1.0
+{{ image("grafana/grafana:12.1.0", "deploy/grafana", "/etc/grafana/provisioning") }}
     restart: unless-stopped
     depends_on:
       setup: {condition: service_completed_successfully}
@@ -157,18 +189,26 @@ services:
     volumes:
       - secrets:/secrets:ro
       - grafana:/var/lib/grafana
+{% if not from_git %}
       - {type: bind, source: {{ (source ~ "/deploy/grafana") | quote }}, target: /etc/grafana/provisioning, \
 read_only: true}
+{% endif %}
 
 volumes:
   secrets:
+  data:
   models:
+{% if workers | selectattr("keeps_kv") | list %}
+  kv:
+{% endif %}
   prometheus:
   grafana:
 """
 
 
-def render(workers: list[Worker], server: ServerSettings, address: str, config: Path | None, source: str) -> str:
+def render(
+    workers: list[WorkerContainer], server: ServerSettings, address: str, config: Path | None, source: str
+) -> str:
     jinja = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     jinja.filters["quote"] = _quote
     return jinja.from_string(TEMPLATE).render(
@@ -182,7 +222,17 @@ def render(workers: list[Worker], server: ServerSettings, address: str, config: 
         key_variables=sorted({key.key_env for key in server.keys if key.key_env}),
         config=config.resolve().as_posix() if config else None,
         source=source,
+        git_folder=_git_folder,
+        from_git="://" in source,
+        over_ssh=source.startswith("ssh://"),
     )
+
+
+def _git_folder(source: str, folder: str) -> str:
+    """A folder within a git context, which Docker writes as URL#COMMIT:FOLDER."""
+    url, _, fragment = source.partition("#")
+    commit, _, inside = fragment.partition(":")
+    return f"{url}#{commit}:{posixpath.join(inside, folder)}"
 
 
 def _quote(text: str) -> str:

@@ -4,20 +4,24 @@ import { stored } from "./dom.js";
 
 const CHAT = "v1/chat/completions";
 const savedKey = stored("sessionStorage", "key");
+const keyListeners = [];
 let key = savedKey.get();
 
 export const hasKey = () => Boolean(key);
+export const onKeyChange = (listener) => keyListeners.push(listener);
 export const url = (path) => new URL(path, location.origin + location.pathname).href;
 
 export function setKey(value) {
   key = value;
   savedKey.set(value);
+  for (const listener of keyListeners) listener();
 }
 
 export class ApiError extends Error {
-  constructor(message, status) {
+  constructor(message, status, code) {
     super(message);
     this.status = status;
+    this.code = code;
   }
 }
 
@@ -28,17 +32,31 @@ async function call(path, options, bearer = key) {
   });
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // a proxy's error page is not JSON
-  throw new ApiError(body?.error?.message ?? `The server answered with status ${response.status}.`, response.status);
+  const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
+  throw new ApiError(message, response.status, body?.error?.code);
 }
 
-export async function getStatus(bearer = key) {
-  return (await call("status", { signal: AbortSignal.timeout(10_000) }, bearer)).json();
+const post = (path, body, signal) =>
+  call(path, { method: "POST", headers: { "content-type": "application/json" }, body: JSON.stringify(body), signal });
+
+export const get = (path, bearer = key) => call(path, { signal: AbortSignal.timeout(10_000) }, bearer);
+
+export const getStatus = async (bearer = key) => (await get("status", bearer)).json();
+
+/** Whether a request's prompt leaves room for an answer. If the server can't say, it is taken to. */
+export async function fitsContext({ model, messages }, signal) {
+  try {
+    const { count, max_model_len: context } = await (await post("tokenize", { model, messages }, signal)).json();
+    return count < context;
+  } catch (error) {
+    return error.code !== "context_length_exceeded";
+  }
 }
 
 /** The chunks of a streamed answer. It throws unless the stream reaches its proper end. */
 export async function* chat(request, signal) {
-  const body = JSON.stringify({ ...request, stream_options: { include_usage: true, continuous_usage_stats: true } });
-  const response = await call(CHAT, { method: "POST", headers: { "content-type": "application/json" }, body, signal });
+  const options = { include_usage: true, continuous_usage_stats: true };
+  const response = await post(CHAT, { ...request, stream_options: options }, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (;;) {
@@ -50,7 +68,7 @@ export async function* chat(request, signal) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new ApiError(chunk.error.message);
+      if (chunk.error) throw new ApiError(chunk.error.message, undefined, chunk.error.code);
       yield chunk;
     }
   }

@@ -1,6 +1,6 @@
 // The fleet view: plots, workers and failovers.
 
-import { $, h, patch } from "./dom.js";
+import { $, h, patch, setText } from "./dom.js";
 import { count, duration, rate } from "./format.js";
 import { plot, WINDOW } from "./plot.js";
 import { record, samples } from "./trends.js";
@@ -9,7 +9,33 @@ import { workerCard } from "./worker.js";
 const COLORS = 8; // --series-0 and on, in base.css
 const color = (index) => `var(--series-${index % COLORS})`;
 
+let lastStatus = null;
+
+/** With no reading, a card says only which worker it was. */
+export function showStaleFleet(problem) {
+  showProblem(problem);
+  const unknown = ({ id, model }, index) => workerCard({ id, model, state: "unknown" }, color(index));
+  patch($("#workers"), lastStatus?.workers.map(unknown) ?? []);
+  for (const figure of document.querySelectorAll(".plot strong")) setText(figure, "–");
+}
+
+/** Nothing that a key could see stays once it is gone. */
+export function clearFleet(problem) {
+  showProblem(problem);
+  lastStatus = null;
+  for (const part of ["#plots", "#workers", "#failovers"]) patch($(part), []);
+}
+
+function showProblem(problem) {
+  setText($("#fleet-problem"), problem);
+  if (problem) $("#database-out").hidden = true; // with no reading, that is unknown too
+  $("#fleet-view").classList.toggle("stale", Boolean(problem));
+}
+
 export function showFleet(status) {
+  showProblem("");
+  $("#database-out").hidden = !status.database_out;
+  lastStatus = status;
   record(status);
   const events = grouped(status.failovers);
   const rates = samples.at(-1)?.rates ?? new Map();

@@ -1,18 +1,25 @@
-// The page: its two views, its theme, and the reading of /status that feeds both.
+// The page: its views, its theme, and the reading of /status that feeds them.
 
-import { getStatus } from "./api.js";
-import { showModels } from "./chat.js";
+import { getStatus, hasKey, onKeyChange } from "./api.js";
+import { showStatus } from "./chat.js";
 import { $, setText, stored } from "./dom.js";
-import { showFleet } from "./fleet.js";
-import { count } from "./format.js";
-import { waitForKey } from "./key.js";
+import { clearFleet, showFleet, showStaleFleet } from "./fleet.js";
+import { summary } from "./health.js";
+import { showRefusal } from "./key.js";
+import "./list.js";
+import { watchUsage } from "./usage.js";
 
 const INTERVAL = 1000;
+const REFUSED_INTERVAL = 4000; // each refusal is a line in the server's log
+
+let timer = 0;
+let readings = 0;
 
 function showView() {
-  const view = location.hash === "#fleet" ? "fleet" : "chat";
+  const view = ["fleet", "usage"].find((name) => location.hash === `#${name}`) ?? "chat";
   document.body.dataset.view = view;
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${view}` ? "page" : null;
+  watchUsage();
 }
 
 function setUpTheme() {
@@ -28,39 +35,63 @@ function setUpTheme() {
   };
 }
 
-function showHealth(state, text, problem) {
-  $("#health").dataset.state = state;
-  setText($("#health"), text);
-  $("#fleet-view").classList.toggle("stale", Boolean(problem));
-  if (problem) setText($("#notice"), problem);
+/** The first click of a double click can bring up another button, such as a dialog's, which the second must not press. */
+function guardDoubleClicks() {
+  let first = null;
+  const guard = (event) => {
+    const control = event.target.closest("button, dialog");
+    if (event.detail < 2) first = control;
+    else if (control && control !== first) {
+      event.preventDefault();
+      event.stopPropagation();
+    }
+  };
+  addEventListener("click", guard, { capture: true });
 }
 
-async function refresh() {
-  let status;
-  try {
-    status = await getStatus();
-  } catch (error) {
-    if (error.status !== 401) return showHealth("down", error.status ? "Error" : "Offline", error.message);
-    showHealth("down", "No key", "This server needs an API key. Choose Key to enter one.");
-    await waitForKey();
-    return refresh();
-  }
-  const [all, ready] = [status.workers.length, status.workers.filter((worker) => worker.state === "ready").length];
-  if (all && ready === all) showHealth("ready", `${count(all, "worker")} ready`);
-  else showHealth(ready || status.status === "Loading" ? "loading" : "down", all ? `${ready} of ${all} ready` : "Starting");
-  showModels(status);
+function showHealth(state, text) {
+  $("#health").dataset.state = state;
+  setText($("#health"), text);
+}
+
+function show(status) {
+  showRefusal(false);
+  showHealth(...summary(status));
+  showStatus(status, null);
   showFleet(status);
 }
 
-async function watch() {
-  try {
-    if (!document.hidden) await refresh();
-  } finally {
-    setTimeout(watch, INTERVAL);
+function showError(error) {
+  if (error.status === 401) {
+    const cause = hasKey() ? "The server no longer takes this key." : "This server needs an API key.";
+    error.message = `${cause} Choose Key to enter one.`;
+    showRefusal(true);
+    showHealth("down", "No key");
+    clearFleet(error.message);
+  } else {
+    showHealth("down", error.status ? "Error" : "Offline");
+    showStaleFleet(error.message);
   }
+  showStatus(null, error);
+}
+
+/** Read /status now, and again after each interval, whatever dialog is open. */
+async function watch() {
+  clearTimeout(timer);
+  if (document.hidden) return;
+  const reading = ++readings;
+  const [status, error] = await getStatus().then((each) => [each], (each) => [null, each]);
+  if (reading !== readings) return; // a later one has begun, perhaps with another key
+  timer = setTimeout(watch, error?.status === 401 ? REFUSED_INTERVAL : INTERVAL);
+  if (error) showError(error);
+  else show(status);
 }
 
 addEventListener("hashchange", showView);
+document.addEventListener("visibilitychange", watch);
+document.addEventListener("visibilitychange", watchUsage);
+onKeyChange(watch);
 showView();
 setUpTheme();
+guardDoubleClicks();
 watch();

@@ -11,14 +11,19 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from gateway.text.grammar.keywords import Unenforceable, blame, ends_in_escape
+from gateway.text.grammar.cases import Cases
+from gateway.text.grammar.keywords import JSON_STYLE, Unenforceable, blame, ends_in_escape
+from gateway.text.grammar.notation import WRITERS
+from gateway.text.grammar.quoted import as_one_terminal, ignores, quoted
 from gateway.text.grammar.schema import enforceable
-from workers.protocol.grammar import LIMITS, OPTIONS
+from workers.common.child import Parent
+from workers.common.grammar import LIMITS, OPTIONS
 
 CPU_SECONDS = 5
 MEMORY_BYTES = 1 << 30
@@ -26,15 +31,6 @@ STACK_BYTES = 2 << 20  # well under that of a worker's thread, so what compiles 
 TRIAL_BYTES = 16
 PREFIX_BYTES = 64  # more than any marker that opens a thought
 ALLOWED = 200  # a token's entry in `compute_logit_bias`; the others have 0
-
-JSON_STYLE = {
-    # Free whitespace lets a model that is unsure pad its answer up to `max_tokens`.
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    # No \u: with it an extra key could spell a declared one, and replace its value with one of any type.
-    "json_allowed_escapes": 'nrbtf\\"',
-}
 
 _QUOTED = re.compile(r'"(?:\\.|[^"\\\n])*"|(?:#|//).*|/(?:\\.|[^/\\])+/')
 _UNSUPPORTED_OPTION = re.compile(r"[\[,]\s*(stop|max_tokens|temperature)\s*=")
@@ -70,6 +66,51 @@ def _grammar(text: str) -> str:
     return _tried(f"%lark {{\n{text}\n}}")
 
 
+def _input_lark(syntax: str, definition: str) -> str:
+    lark = f"start: {_regex(definition)}" if syntax == "regex" else definition
+    _grammar(lark)  # first as the client wrote it, so that an error speaks of that
+    return lark
+
+
+def _input(source: list[str]) -> str:
+    lark = _input_lark(*source)
+    text = quoted(lark, _first_bytes, as_terminal=True)
+    if ignores(lark) or LLMatcher.validate_grammar(text, limits=LIMITS):
+        text = quoted(lark, _first_bytes, as_terminal=False)
+    return _tried(" ".join([r'"{\"input\":" " "? "\""', f"%lark {{\n{text}\n}}", r'"\"" "}"']))
+
+
+def _notated(source: list[Any]) -> str:
+    """For a schema, or a custom tool's syntax and definition: the rule in a notation and its `ValueTypes`, as JSON."""
+    (notation, *markers), tool = source
+    if isinstance(tool, dict):
+        _json(tool)
+        schema = enforceable(tool)
+        writer = WRITERS[notation](Cases(schema, _possible), *markers)
+        expression = writer.arguments(schema)
+    else:
+        lark, writer = _input_lark(*tool), WRITERS[notation](Cases({"$defs": {}}, _possible), *markers)
+        terminal = as_one_terminal(lark)
+        is_terminal = not (ignores(lark) or LLMatcher.validate_grammar(f"start: TEXT\n{terminal}", limits=LIMITS))
+        expression = writer.only_input(terminal if is_terminal else lark, is_terminal)
+    try:
+        _tried(re.sub(r"<\[\d+\]>", "<[256]>", expression))  # a special token of the tokenizer that is here
+    except Unenforceable as error:
+        raise blame(str(error)) from None
+    return json.dumps([expression, *writer.types])
+
+
+def _possible(schema: dict[str, Any]) -> bool:
+    complaint = LLMatcher.validate_grammar(f"start: %json {json.dumps(schema, ensure_ascii=False)}", limits=LIMITS)
+    return "Unsatisfiable" not in complaint
+
+
+@lru_cache(maxsize=1024)
+def _first_bytes(regex: str) -> bytes:
+    bias = _matcher(f"/{regex}/").compute_logit_bias()
+    return bytes(byte for byte in range(255) if bias[byte] == ALLOWED)
+
+
 def _from_gbnf(text: str) -> str:
     def spell(escape: re.Match[str]) -> str:  # the converter garbles these escapes
         if escape[0] == "\\\\":
@@ -87,7 +128,7 @@ def _from_gbnf(text: str) -> str:
 
 
 def _whole(grammar: str) -> str:
-    """A request's rules, put together, must still be within the limits."""
+    """Check that a request's rules, put together, are still within the limits."""
     _validate(grammar)
     return ""
 
@@ -108,7 +149,7 @@ def _matcher(expression: str) -> LLMatcher:
 
 
 def _validate(grammar: str) -> list[str]:
-    """Its warnings."""
+    """Check a grammar, and return its warnings."""
     failed, messages = LLMatcher.validate_grammar_with_warnings(f"//\n{grammar}", limits=LIMITS)  # never its JSON form
     if failed:
         line = re.match(r"(?:at )?(\d+)\(", messages[0])
@@ -135,7 +176,7 @@ def _tried(expression: str) -> str:
 
 
 def _brief(message: str) -> str:
-    """Without the positions and quoted lines, which are those of a text that the client never saw."""
+    """A complaint without its positions and quoted lines, which are those of a text that the client never saw."""
     lines = (line.strip() for line in message.splitlines() if not re.match(r"\s*(\d+ \||\^+\s*$)", line))
     text = re.sub(r"(at )?\d+\(\d+\): |failed to compile JSON schema: ", "", " ".join(filter(None, lines)))
     return (text if len(text) < 400 else f"{text[:200]} ... {text[-200:]}").rstrip(".") + "."
@@ -146,6 +187,8 @@ KINDS: dict[str, Callable[[Any], str]] = {
     "regex": _regex,
     "choice": _choice,
     "grammar": _grammar,
+    "input": _input,
+    "notated": _notated,
     "prefix": _prefix,
     "whole": _whole,
 }
@@ -158,17 +201,17 @@ def _end_after(seconds: int) -> None:
         faulthandler.dump_traceback_later(seconds, exit=True)
 
 
-def _serve() -> None:
-    print(flush=True)  # ready
-    for line in sys.stdin.buffer:
+def _serve(parent: Parent) -> None:
+    parent.report()  # ready
+    while question := parent.receive():
         _end_after(CPU_SECONDS)
-        kind, source = json.loads(line)
+        kind, source = question
         try:
-            verdict = True, KINDS[kind](source)
+            good, text = True, KINDS[kind](source)
         except Unenforceable as error:
-            verdict = False, str(error)
+            good, text = False, str(error)
         faulthandler.cancel_dump_traceback_later()
-        print(json.dumps(verdict), flush=True)
+        parent.report(good=good, text=text)
 
 
 def main() -> None:
@@ -181,6 +224,10 @@ def main() -> None:
         hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES if hard < 0 else min(hard, MEMORY_BYTES), hard))
     threading.stack_size(STACK_BYTES)
-    thread = threading.Thread(target=_serve)
+    thread = threading.Thread(target=_serve, args=[Parent()])
     thread.start()
     thread.join()
+
+
+if __name__ == "__main__":
+    main()

@@ -9,6 +9,15 @@ Schema = dict[str, Any] | bool
 MAX_ITEMS = 10_000  # each one allowed is a piece of the grammar
 LARGEST = 9e18  # llguidance needs bounds within 64 bits; a wider one, like a float's largest, is drawn in to this
 
+JSON_STYLE = {
+    # Free whitespace lets a model that is unsure pad its answer up to `max_tokens`.
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    # No \u: with it an extra key could spell a declared one, and replace its value with one of any type.
+    "json_allowed_escapes": 'nrbtf\\"',
+}
+
 UNENFORCED = {
     *("not", "if", "then", "else"),
     *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
@@ -51,6 +60,21 @@ NARROWER: dict[str, dict[str, Any]] = {
     "hostname": {"pattern": rf"^{_LABEL}(\.{_LABEL}){{0,5}}$"},
 }
 
+_BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_GROUP = "[0-9a-fA-F]{1,4}"
+_CLOCK = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
+_URI_TEXT = r"([\w.~!$&'()*+,;=:@-]|%[0-9a-fA-F]{2})"
+_URI_PATH = rf"//([\w.~-]+(:\d+)?)?(/{_URI_TEXT}*)*|/?{_URI_TEXT}+(/{_URI_TEXT}*)*"
+# The other formats, or their usual part, for strings outside JSON, where llguidance has none.
+PATTERNS = {
+    "duration": rf"^P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_CLOCK})?|{_CLOCK}|\d+W)$",
+    "email": rf"^[\w%+'-]+(\.[\w%+'-]+)*@{_LABEL}(\.{_LABEL}){{0,5}}$",
+    "ipv4": rf"^{_BYTE}(\.{_BYTE}){{3}}$",
+    "ipv6": f"^({_GROUP}(:{_GROUP}){{7}}|({_GROUP}(:{_GROUP}){{0,2}})?::({_GROUP}(:{_GROUP}){{0,3}})?)$",
+    "uuid": "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",
+    "uri": rf"^[a-zA-Z][a-zA-Z0-9+.-]*:({_URI_PATH})(\?({_URI_TEXT}|[/?])*)?(#({_URI_TEXT}|[/?])*)?$",
+}
+
 # What llguidance says, and what the client is told; {} is its own message.
 SYMPTOMS = (
     ("^oneOf constraints", "a value might fit two branches of a `oneOf`. Use `anyOf`, or give each branch a tag."),
@@ -64,7 +88,7 @@ SYMPTOMS = (
 
 
 class Unenforceable(Exception):
-    """Its message ends the sentence "It can't be enforced: ..."."""
+    """A refused grammar. Its message ends the sentence "It can't be enforced: ..."."""
 
 
 def blame(message: str) -> Unenforceable:
@@ -74,7 +98,7 @@ def blame(message: str) -> Unenforceable:
 
 
 def ends_in_escape(regex: str) -> bool:
-    """llguidance would drop a last backslash that escapes nothing."""
+    """Whether a last backslash escapes nothing, which llguidance would drop."""
     return (len(regex) - len(regex.rstrip("\\"))) % 2 == 1
 
 

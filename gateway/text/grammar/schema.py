@@ -34,6 +34,8 @@ def enforceable(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Rewriter:
+    """One pass over a schema, into the form that llguidance enforces."""
+
     def __init__(self, root: dict[str, Any]) -> None:
         self.root = root
         self.references: list[tuple[str, str | None]] = []  # each with a property that its target must also require

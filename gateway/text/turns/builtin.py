@@ -36,7 +36,7 @@ _EXAMPLES = [
 ]
 
 
-def plain_messages(messages: list[Json], tools: list[Json], takes_system: bool, with_examples: bool) -> list[Json]:
+def plain_messages(messages: list[Json], tools: list[Json], with_examples: bool) -> list[Json]:
     plain: list[Json] = []
     names: dict[str | None, str] = {}  # of the latest calls, by id
     after_result = False
@@ -44,7 +44,7 @@ def plain_messages(messages: list[Json], tools: list[Json], takes_system: bool, 
         role, content = message["role"], message["content"]
         if role == "tool":
             # Not in tags like a call's, or a small model writes a result where it means to make a call.
-            role, content = "user", f"Result of {names.get(message.get('tool_call_id'), 'the call')}: {content}"
+            role, content = "user", result_as_text(content, names.get(message.get("tool_call_id")))
         elif calls := message.get("tool_calls"):
             names = {call["id"]: call["function"]["name"] for call in calls}
             content = "\n".join(filter(None, [content, *map(_call, calls)]))
@@ -57,16 +57,18 @@ def plain_messages(messages: list[Json], tools: list[Json], takes_system: bool, 
     notes = [_OFFER.format(tools="\n".join(_dumps(tool["function"]) for tool in tools))] if tools else []
     if with_examples:  # even with no tool on offer, or a small model answers a result with another call
         notes.append(_EXAMPLES_NOTE)
-        at = int(plain[0]["role"] == "system")
+        at = next((at for at, message in enumerate(plain) if message["role"] != "system"), len(plain))
         plain[at:at] = [{"role": role, "content": content} for role, content in _EXAMPLES]
     if offer := "\n".join(notes):
         if plain[0]["role"] == "system":
             plain[0]["content"] += f"\n\n{offer}"
-        elif takes_system:
-            plain.insert(0, {"role": "system", "content": offer})
         else:
-            plain[0]["content"] = f"{offer}\n\n{plain[0]['content']}"
+            plain.insert(0, {"role": "system", "content": offer})
     return plain
+
+
+def result_as_text(result: str, tool: str | None = None) -> str:
+    return f"Result of {tool or 'the call'}: {result}"
 
 
 def _call(call: Json) -> str:

@@ -13,20 +13,44 @@ NAME_CHARACTERS = "A-Za-z0-9_.:/-"
 
 @dataclass(frozen=True)
 class ThoughtForm:
+    """How a model marks its reasoning."""
+
     open: str
     close: str
     gap: str = ""  # what the model writes between `close` and its answer
+    lead: str = ""  # and before `close`; if a budget ends its thought without this, SmolLM3 begins the user's turn
+
+
+@dataclass(frozen=True)
+class Tags:
+    """Arguments that are each: before_key, KEY, before_value, a bare string or else JSON, after_value, gap."""
+
+    before_key: str
+    before_value: str
+    after_value: str
+    gap: str = ""
+
+
+@dataclass(frozen=True)
+class Braces:
+    """Arguments like JSON with no spaces, whose keys are bare and whose strings stand unescaped between quotes."""
+
+    quote: str
 
 
 @dataclass(frozen=True)
 class CallForm:
-    """The calls of a turn are: opener, to_name, NAME, to_arguments, a JSON object, after, [to_next, NAME, ...], end."""
+    """How a model writes its calls.
+
+    The calls of a turn are: opener, to_name, NAME, to_arguments, ARGUMENTS, after, [to_next, NAME, ...], end.
+    """
 
     name: str
     openers: Spellings  # at the start of the answer
     late_openers: Spellings  # after some text
     to_arguments: Spellings
     to_name: Spellings = ("",)
+    notation: Tags | Braces | None = None  # of the arguments, unless they are a JSON object
     after: Spellings = ("",)
     to_next: Spellings = ()  # none if a turn holds only one call
     end: Spellings = ("",)
@@ -97,12 +121,49 @@ HARMONY = CallForm(
     text_is_thought=True,
 )
 
-CALLS = [HERMES, LLAMA_3, MISTRAL_LIST, MISTRAL, HARMONY]
+QWEN_XML = CallForm(
+    "qwen-xml",
+    openers=("<tool_call>",),
+    late_openers=("<tool_call>",),
+    to_name=("\n<function=",),
+    to_arguments=(">\n",),
+    notation=Tags("<parameter=", ">\n", "\n</parameter>", "\n"),
+    after=("</function>\n</tool_call>",),
+    to_next=("\n<tool_call>\n<function=",),
+)
+
+GLM_4_5, GLM_4_7 = (
+    CallForm(
+        name,
+        openers=("<tool_call>",),
+        late_openers=("<tool_call>",),
+        to_arguments=(gap,),
+        notation=Tags("<arg_key>", f"</arg_key>{gap}<arg_value>", "</arg_value>", gap),
+        after=("</tool_call>",),
+        to_next=(f"{gap}<tool_call>",),
+        stops=("<|observation|>",),
+    )
+    for name, gap in (("glm4.5", "\n"), ("glm4.7", ""))
+)
+
+GEMMA_4 = CallForm(
+    "gemma4",
+    openers=("<|tool_call>",),
+    late_openers=("<|tool_call>",),
+    to_name=("call:",),
+    to_arguments=("",),
+    notation=Braces('<|"|>'),
+    after=("<tool_call|>",),
+    to_next=("<|tool_call>call:",),
+    stops=("<|tool_response>",),
+)
+
+CALLS = [HERMES, LLAMA_3, MISTRAL_LIST, MISTRAL, HARMONY, QWEN_XML, GLM_4_5, GLM_4_7, GEMMA_4]
 
 THOUGHTS = [
     ThoughtForm("<|channel|>analysis<|message|>", _NEXT_MESSAGE),
-    ThoughtForm("<think>", "</think>", "\n\n"),
+    ThoughtForm("<think>", "</think>", gap="\n\n", lead="\n"),
     ThoughtForm("[THINK]", "[/THINK]"),
     ThoughtForm("<seed:think>", "</seed:think>"),
-    ThoughtForm("<|channel>thought\n", "<channel|>"),
+    ThoughtForm("<|channel>thought\n", "<channel|>", lead="\n"),
 ]

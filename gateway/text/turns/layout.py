@@ -2,24 +2,29 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Literal
 
-from gateway.text.decoding import Vocabulary
+from gateway.text.grammar.notation import ValueTypes
 from gateway.text.turns.forms import ID, Spellings, ThoughtForm
 from gateway.text.turns.style import MARK, Style
+from gateway.text.vocabulary import Vocabulary
 
 Thinking = Literal["maybe", "begun", "no"]
 
 
 @dataclass(frozen=True)
-class Layout:
+class AnswerLayout:
+    """The parts that one answer may have: reasoning, text and calls."""
+
     style: Style
     thinking: Thinking
     text: Literal["free", "format", "none"] = "free"
     tools: tuple[str, ...] = ()  # those that may be called
     parallel: bool = True
+    custom_tools: frozenset[str] = frozenset()  # those whose input is free text
+    types: dict[str, ValueTypes | None] = field(default_factory=dict)  # from each tool's rule
 
     @property
     def thought(self) -> ThoughtForm | None:
@@ -27,7 +32,7 @@ class Layout:
 
     @property
     def plain(self) -> bool:
-        """There is nothing to parse."""
+        """Whether there is nothing to parse."""
         return not (self.thought or self.tools or self.style.calls.text_openers)
 
     @property
@@ -53,7 +58,7 @@ class Layout:
 
 
 def thinking_after(prompt: list[int], style: Style, vocabulary: Vocabulary, prefix: str = "") -> Thinking:
-    """A template may open the reasoning itself, or turn it off by writing an empty one.
+    """Whether the answer may reason. A template may open the reasoning, or turn it off by writing an empty one.
 
     A format that must begin with `prefix` may spell out the thought too, and then it is all content.
     """
@@ -69,25 +74,37 @@ def thinking_after(prompt: list[int], style: Style, vocabulary: Vocabulary, pref
     return "no" if tail.endswith(style.thought.close) and not style.calls.text_openers else "maybe"
 
 
-def lark(layout: Layout) -> str:
-    """It refers to the rules `format`, and `tool_0`, `tool_1` and so on for each tool's arguments."""
+def mid_text(style: Style) -> Style:
+    """The style of an answer whose text has begun in the prompt, and so has none of the ways to begin."""
+    form = style.calls
+    return replace(
+        style, calls=replace(form, openers=form.late_openers, text_openers=(), aside_openers=(), aside_close="")
+    )
+
+
+def lark(layout: AnswerLayout) -> str:
+    """A layout's grammar. It refers to the rules `format`, and `tool_0` and so on for each tool's arguments."""
     return _Grammar(layout).text()
 
 
 class _Grammar:
-    def __init__(self, layout: Layout) -> None:
+    """The writer of one layout's grammar."""
+
+    def __init__(self, layout: AnswerLayout) -> None:
         self._layout = layout
         self._form = layout.style.calls
         self._ids = {mark: index for index, mark in layout.style.marks.items()}
         self._rules = [r"TURN_TEXT: /(?s:.*)/"]
         # Line breaks may come before an opener where they could as well begin the text.
         self._breaks = r"/\n*/ " if layout.text == "free" and not self._form.text_openers else ""
+        if layout.text == "none" and layout.style.thought and not self._form.text_openers:
+            self._breaks = r"/\n{0,2}/ "  # models differ in how many they put around a thought
 
     def text(self) -> str:
         layout, thoughts, asides = self._layout, "", ""
         if thought := layout.thought:
             free, begun = layout.text == "free", layout.thinking == "begun"
-            rest = f"{self._until(thought.close)} {'' if free else self._spell(thought.gap)}"
+            rest = f"{self._until(thought.close)} {self._spell(thought.gap) if layout.text == 'format' else ''}"
             thoughts = rest if begun else ""
             if free or not begun:  # free text could hold a second thought, so the parser looks for one
                 thoughts += f" ({self._opener(thought.open)} {rest}){'*' if free else '?'}"

@@ -5,36 +5,38 @@ Once a call begins the grammar guarantees its form, so the parser needs only to 
 
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from gateway.text.answer import CallDelta, Delta
-from gateway.text.stops import unfinished
+from gateway.text.turns.custom import InputDecoder
 from gateway.text.turns.forms import NAME_CHARACTERS, Spellings
-from gateway.text.turns.layout import Layout
+from gateway.text.turns.layout import AnswerLayout
+from gateway.text.turns.readers import Buffer, read_arguments
 from gateway.text.turns.style import MARK
 
 State = Callable[[Delta], bool]  # reads from the buffer into the delta; False if it needs more text
 
 _NAME_END = re.compile(f"[^{NAME_CHARACTERS}]")
-_JSON_SYNTAX = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
 class Parser:
-    def __init__(self, layout: Layout) -> None:
+    """The splitter of an answer's text into reasoning, content and calls, as it comes."""
+
+    def __init__(self, layout: AnswerLayout) -> None:
         self._layout = layout
         self._form = form = layout.style.calls
         self._free = layout.text == "free"
-        self._buffer = ""
+        self._buffer = Buffer()
         self._spaces = ""  # held back, since they are dropped if the reasoning ends or a call begins
         self._fresh = True  # nothing of this thought or text is out yet
         self._after_thought = False
-        self._depth = 0
-        self._in_string = False
+        self._reader: Iterator[str | None] = iter(())  # of the call's arguments
+        self._input: InputDecoder | None = None  # while a custom tool is called
         self.calls = 0
         self.in_call = False
 
         thought = layout.thought
-        self._closes = (thought.close + ("" if self._free else thought.gap),) if thought else ()
+        self._closes = (thought.close + (thought.gap if layout.text == "format" else ""),) if thought else ()
         self._text_ends = (*layout.late_openers, *filter(None, [form.aside_close]))
         # How the answer may begin, with the state that follows and how much of the text it is done with.
         self._ways: dict[str, tuple[State, int]] = {each: (self._begin_calls, len(each)) for each in layout.openers}
@@ -47,24 +49,28 @@ class Parser:
     def thinking(self) -> bool:
         return self._state == self._thought
 
+    @property
+    def mid_marker(self) -> bool:
+        return bool(self._buffer.text)
+
     def feed(self, text: str, delta: Delta) -> None:
-        self._buffer += text
+        self._buffer.text += text
         while self._state(delta):
             pass
 
     def flush(self, delta: Delta) -> None:
         """At the answer's end, what was held back turns out to be no marker."""
         if self.thinking:
-            delta.reasoning += self._trimmed(self._buffer)
+            delta.reasoning += self._trimmed(self._buffer.text)
         elif self._state == self._text or (self._state == self._start and not self._form.text_openers):
-            delta.text += self._content(self._buffer) + self._spaces
-        self._buffer = self._spaces = ""
+            delta.text += self._content(self._buffer.text) + self._spaces
+        self._buffer.text = self._spaces = ""
 
     def _start(self, delta: Delta) -> bool:
-        text = self._buffer.lstrip("\n") if self._free else self._buffer
+        text = self._buffer.text if self._layout.text == "format" else self._buffer.text.lstrip("\n")
         for opener, (state, length) in self._ways.items():
             if text.startswith(opener):
-                self._buffer, self._state, self._fresh = text[length:], state, True
+                self._buffer.text, self._state, self._fresh = text[length:], state, True
                 return True
         if not text or any(opener.startswith(text) for opener in self._ways):
             return False
@@ -72,7 +78,7 @@ class Parser:
         return True
 
     def _thought(self, delta: Delta) -> bool:
-        text, found = self._read_to(self._closes)
+        text, found = self._buffer.read_to(self._closes)
         delta.reasoning += self._trimmed(text)
         if found:
             self._state, self._spaces, self._fresh, self._after_thought = self._start, "", True, True
@@ -81,7 +87,7 @@ class Parser:
         return bool(found)
 
     def _text(self, delta: Delta) -> bool:
-        text, found = self._read_to(self._text_ends)
+        text, found = self._buffer.read_to(self._text_ends)
         delta.text += self._content(text)
         if found == self._form.aside_close:
             self._state = self._start
@@ -97,54 +103,32 @@ class Parser:
         return self._skip_to_name(self._form.to_next)
 
     def _skip_to_name(self, markers: Spellings) -> bool:
-        if "" not in markers and not self._read_to(markers)[1]:
+        if "" not in markers and not self._buffer.read_to(markers)[1]:
             return False
         self._state, self.in_call = self._call_name, True
         return True
 
     def _call_name(self, delta: Delta) -> bool:
-        if (end := _NAME_END.search(self._buffer)) is None:
+        if (end := _NAME_END.search(self._buffer.text)) is None:
             return False
-        delta.calls.append(CallDelta(self.calls, f"call_{secrets.token_hex(12)}", self._buffer[: end.start()]))
+        name = self._buffer.text[: end.start()]
+        self._input = InputDecoder() if name in self._layout.custom_tools else None
+        delta.calls.append(CallDelta(self.calls, f"call_{secrets.token_hex(12)}", name, custom=bool(self._input)))
         self.calls += 1
-        self._state = self._before_arguments
-        return True
-
-    def _before_arguments(self, delta: Delta) -> bool:
-        if not self._read_to(("{",))[1]:
-            return False
-        self._buffer, self._state = "{" + self._buffer, self._arguments
+        self._reader = read_arguments(self._buffer, self._form, self._layout.types.get(name))
+        self._state = self._arguments
         return True
 
     def _arguments(self, delta: Delta) -> bool:
-        end = len(self._buffer)
-        for match in _JSON_SYNTAX.finditer(self._buffer):
-            if match[0] == "\\":  # what it escapes is yet to come
-                end = match.start()
-            elif match[0] == '"':
-                self._in_string = not self._in_string
-            elif not self._in_string:
-                self._depth += (match[0] == "{") - (match[0] == "}")
-                if not self._depth:
-                    end, self._state, self.in_call = match.end(), self._between_calls, False
-                    break
-        if text := MARK.sub("", self._buffer[:end]):
-            if not delta.calls:
-                delta.calls.append(CallDelta(self.calls - 1))
-            delta.calls[-1].arguments += text
-        self._buffer = self._buffer[end:]
-        return not self.in_call
-
-    def _read_to(self, markers: Spellings) -> tuple[str, str | None]:
-        """Take the text up to the first marker, and that marker; failing one, all that can't be a marker's start."""
-        text = self._buffer
-        if found := [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]:
-            at, marker = min(found)
-            self._buffer = text[at + len(marker) :]
-            return text[:at], marker
-        safe = unfinished(text, markers)
-        self._buffer = text[safe:]
-        return text[:safe], None
+        for text in self._reader:
+            if text is None:
+                return False
+            if text := self._input.push(text) if self._input else text:
+                if not delta.calls:
+                    delta.calls.append(CallDelta(self.calls - 1, custom=bool(self._input)))
+                delta.calls[-1].arguments += text
+        self._state, self.in_call = self._between_calls, False
+        return True
 
     def _content(self, text: str) -> str:
         if not self._free:

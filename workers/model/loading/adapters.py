@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from workers.protocol.errors import StartupError
+from workers.common.errors import StartupError
 
 
 def check(kinds: set[str]) -> None:

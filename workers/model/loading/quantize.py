@@ -1,4 +1,4 @@
-"""`--quantize`: weight-only int8 and int4, through torchao."""
+"""`--quantize`: weight-only int8 and int4, through torchao. A mixture's stacks of experts get the same schemes."""
 
 import importlib.util
 import re
@@ -8,20 +8,14 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from workers.model.native.quantised import is_int8
-from workers.protocol.errors import StartupError
+from workers.checkpoint.quantized import INT4, INT8, scheme_of
+from workers.common.errors import StartupError
+from workers.model import experts
+from workers.model.quantized import HalfInt8Linear, QuantizedStack
 
-GROUP = 32  # int4 weights to a scale. torchao's usual 128 doesn't divide the width of many small models
+GROUP = INT4.group or 0
 # Routers and classifiers are tiny and decide much; state-space layers multiply by their projections' weights directly.
 KEPT = re.compile(r"(^|\.)(gate|router|classifier|score|dt_proj|x_proj)(\.|$)")
-
-
-class HalfInt8Linear(nn.Linear):
-    """torchao multiplies by the whole numbers and scales afterwards. In float16 that product overflows."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        weight: Any = self.weight
-        return nn.functional.linear(input, weight.qdata.to(input.dtype).mul_(weight.scale), self.bias)
 
 
 def check(method: str, dtype: str, kinds: set[str]) -> None:
@@ -45,21 +39,35 @@ def targets(model: Any, method: str) -> dict[str, str]:
     chosen = {}
     for name, module in model.named_modules():
         if type(module) in (nn.Linear, Conv1D) and not KEPT.search(name):
-            rows, columns = _matrix(module).shape
-            suits_int4 = module is not head and columns % GROUP == 0 and rows % 16 == 0
-            chosen[name] = method if suits_int4 else "int8"
+            chosen[name] = method if module is not head and _suits_int4(*_matrix(module).shape) else "int8"
+    for name, module in experts.find(model).items():
+        if experts.is_plain(module):
+            shapes = [experts.matrices(module, each).shape for each in experts.stack_names(module)]
+            chosen[name] = method if all(_suits_int4(*shape[1:]) for shape in shapes) else "int8"
     return chosen
+
+
+def _suits_int4(rows: int, columns: int) -> bool:
+    return columns % GROUP == 0 and rows % 16 == 0
 
 
 def sizes(model: Any, method: str, kind: str, itemsize: int) -> dict[str, int]:
     """The bytes that each quantised weight will take."""
-    result = {}
+
+    def row(how: str, columns: int) -> int:
+        return columns + itemsize if how == "int8" else columns // 2 + columns // GROUP * 2 * itemsize
+
+    result, mixtures = {}, experts.find(model)
     for name, how in targets(model, method).items():
+        if name in mixtures:
+            for stack in experts.stack_names(mixtures[name]):
+                count, rows, columns = experts.matrices(mixtures[name], stack).shape
+                result[f"{name}.{stack}"] = count * rows * row(how, columns)
+            continue
         rows, columns = _matrix(model.get_submodule(name)).shape
         if how == "int4" and kind == "cuda":
             columns = -(-columns // 1024) * 1024  # its kernel pads them
-        row = columns + itemsize if how == "int8" else columns // 2 + columns // GROUP * 2 * itemsize
-        result[f"{name}.weight"] = rows * row
+        result[f"{name}.weight"] = rows * row(how, columns)
     return result
 
 
@@ -68,6 +76,11 @@ def quantize_layer(model: nn.Module, name: str, how: str, device: torch.device) 
     from torchao.quantization import quantize_
 
     old: Any = model.get_submodule(name)
+    if type(old) not in (nn.Linear, Conv1D):
+        experts.replace_stacks(
+            old, lambda stack: QuantizedStack.rounded(stack, INT8 if how == "int8" else INT4, device)
+        )
+        return
     weight = _matrix(old).detach().to(device).contiguous()
     kind = HalfInt8Linear if how == "int8" and weight.dtype == torch.float16 else nn.Linear
     layer = kind(weight.shape[1], weight.shape[0], bias=False, device="meta")
@@ -81,7 +94,7 @@ def quantize_layer(model: nn.Module, name: str, how: str, device: torch.device) 
 def guard_float16(model: nn.Module) -> None:
     """Give a ready-quantised checkpoint's int8 layers the product that doesn't overflow."""
     for layer in model.modules():
-        if type(layer) is nn.Linear and layer.weight.dtype == torch.float16 and is_int8(layer.weight):
+        if type(layer) is nn.Linear and layer.weight.dtype == torch.float16 and scheme_of(layer.weight) == INT8:
             layer.__class__ = HalfInt8Linear
 
 

@@ -6,12 +6,15 @@ the output where it is, and keep their state per thread.
 """
 
 import threading
+from collections import UserDict
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from workers.model.backends.layout import capturing
 
 
 class _Pass(threading.local):
@@ -24,7 +27,7 @@ class _Pass(threading.local):
 
 
 class Pipeline:
-    """One batch at a time is in each stage. Otherwise batches fall into step, and all want the same device at once."""
+    """Hooks that let one batch at a time into each stage. Otherwise all would want the same device at once."""
 
     def __init__(self, model: nn.Module, devices: Mapping[str, torch.device], stages: Mapping[str, int]) -> None:
         """`devices` has each part's device, and `stages` each layer's stage."""
@@ -57,6 +60,8 @@ class Pipeline:
         # The copies are queued before the old stage is given up, and so ahead of the next batch's work there.
         args = self._move(args, device)
         kwargs = {key: each if key in self._left_alone else self._move(each, device) for key, each in kwargs.items()}
+        if capturer := capturing.get():
+            capturer.move_to(device)
         if stage is not None and stage != self._pass.stage:
             self._switch(stage)
             if device.type in ("cuda", "xpu"):
@@ -75,10 +80,14 @@ class Pipeline:
     def _move(self, value: Any, device: torch.device) -> Any:
         if isinstance(value, Tensor) and value.device != device:
             _, latest = self._pass.copies.get(id(value), (value, value))
-            self._pass.copies[id(value)] = (value, moved := latest.to(device))
-            return moved
+            if latest.device != device:
+                latest = capturer.copy(latest, device) if (capturer := capturing.get()) else latest.to(device)
+            self._pass.copies[id(value)] = value, latest
+            return latest
         if type(value) in (tuple, list):
             return type(value)(self._move(each, device) for each in value)
+        if isinstance(value, UserDict):  # the keys and values that layers share, which they add to in place
+            value.update({key: self._move(each, device) for key, each in value.items()})
         if type(value) is dict:
             changed = {key: new for key, each in value.items() if (new := self._move(each, device)) is not each}
             return value | changed if changed else value

@@ -6,9 +6,9 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto as known
 
-from workers.model.encoders.recipe import read_recipe, saved_as
-from workers.protocol.errors import StartupError
-from workers.protocol.settings import ModelSettings, Task
+from workers.checkpoint.recipe import read_recipe, saved_as
+from workers.common.errors import StartupError
+from workers.common.settings import ModelSettings, Task
 
 HEADS: dict[Task, str] = {
     "rerank": "ForSequenceClassification",
@@ -17,10 +17,11 @@ HEADS: dict[Task, str] = {
 }
 UNSERVED_HEADS = ("ForMaskedLM", "ForPreTraining", "ForQuestionAnswering", "ForMultipleChoice")
 T5_FAMILY = ("t5", "mt5", "umt5", "t5gemma")  # their encoders load without the decoder
+LOADED_WHOLE = ("emu3",)  # their causal class can't find its weights in the checkpoint
 
 
 def detect_task(config: Any, folder: Path, settings: ModelSettings) -> Task:
-    """It reads no weights, so a model that can't do its task is refused at once."""
+    """The model's task. No weights are read, so a model that can't do its task is refused at once."""
     architecture = (config.architectures or [""])[0]
     task = settings.task or _stated_task(config, architecture, folder, settings.model)
     if problem := _obstacle(task, config, architecture):
@@ -30,11 +31,21 @@ def detect_task(config: Any, folder: Path, settings: ModelSettings) -> Task:
     return task
 
 
-def auto_class(task: Task, config: Any) -> Any:
+def has_tower(config: Any, folder: Path) -> bool:
+    """Whether it is a vision model, with the file that says how to prepare its images."""
+    prepared = any((folder / name).is_file() for name in ("preprocessor_config.json", "processor_config.json"))
+    is_known = config.model_type in known.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return prepared and is_known and hasattr(config, "vision_config") and not config.is_encoder_decoder
+
+
+def auto_class(task: Task, config: Any, sees: bool = False) -> Any:
+    if sees:
+        return transformers.AutoModelForImageTextToText
     if task == "generate":
         if config.is_encoder_decoder:
             return transformers.AutoModelForSeq2SeqLM
-        if config.model_type not in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:  # multimodal: its text part is served
+        # Multimodal: its text part is served.
+        if config.model_type not in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.model_type in LOADED_WHOLE:
             if config.model_type in known.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
                 return transformers.AutoModelForImageTextToText
             if config.model_type in known.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:  # where the audio ones are
@@ -64,6 +75,7 @@ def _stated_task(config: Any, architecture: str, folder: Path, name: str) -> Tas
         return "embed"
     # A decoder that was saved without its head can still generate, if the head is its input embeddings.
     headless = architecture == known.MODEL_MAPPING_NAMES.get(config.model_type) and not config.is_encoder_decoder
+    headless = headless and not architecture.endswith("ForConditionalGeneration")  # Llama 4 has no class without one
     return "embed" if headless and not getattr(config, "tie_word_embeddings", False) else "generate"
 
 

@@ -7,13 +7,13 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from workers.devices.placement import Placement
-from workers.devices.shape import summarise
+from workers.common.errors import StartupError
+from workers.common.units import format_size
+from workers.devices.placement import Placement, summarise
+from workers.model.backends.cpu.linear import packed_bytes
 from workers.model.loading.quantize import is_quantized, stored_bytes
 from workers.model.loading.skeleton import tensors_of
 from workers.protocol.deployment import Share
-from workers.protocol.errors import StartupError
-from workers.protocol.units import format_size
 
 MOSTLY = 0.9
 
@@ -28,7 +28,8 @@ def runs_on(module: nn.Module) -> torch.device:
     for each in module.modules():
         if (device := getattr(getattr(each, "_hf_hook", None), "execution_device", None)) is not None:
             return torch.empty(0, device=device).device
-    return next(module.parameters()).device
+    weight: Any = next(module.parameters(), getattr(module, "weight", None))  # a packed layer has no parameter
+    return torch.device(weight.device)
 
 
 def part_of(name: str, parts: Mapping[str, Any]) -> str:
@@ -60,7 +61,7 @@ def verify(model: nn.Module, placement: Placement, labels: Mapping[str, str]) ->
         Share(
             device=labels.get(place, place),
             modules=summarise(name for name in places if places[name] == place) if len(held) > 1 else "all",
-            weight_bytes=sum(map(stored_bytes, tensors.values())),
+            weight_bytes=sum(map(stored_bytes, tensors.values())) + (packed_bytes(model) if place == "cpu" else 0),
             used_bytes=None if place == "disk" else _used(torch_device(place)),
             budget_bytes=None if place == "disk" else placement.uses[place].budget,
         )
@@ -77,7 +78,7 @@ def unquantized_warning(model: Any) -> list[str]:
         return []
     size = format_size(sum(map(stored_bytes, left.values())))
     largest = max(left, key=lambda name: left[name].numel())
-    return [f"--quantize left {size} of weights as they were, such as {largest}: it handles only plain linear layers."]
+    return [f"--quantize left {size} of weights as they were, such as {largest}: it knows no such layer."]
 
 
 def _is_fetched(model: nn.Module, name: str) -> bool:

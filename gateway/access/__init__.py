@@ -1,0 +1,1 @@
+"""Who may ask for what: API keys, rate limits and admission to a model."""

@@ -1,0 +1,1 @@
+"""What the gateway stores, in SQLite or PostgreSQL. Only `client` and `rows` can be imported without SQLAlchemy."""

@@ -1,0 +1,1 @@
+"""A model's files: the hub, folders, tokenizers and weight formats."""

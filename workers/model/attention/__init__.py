@@ -1,1 +1,0 @@
-"""Attention over the paged KV cache. Each back end is one module with an `attend` function."""

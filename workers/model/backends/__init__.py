@@ -1,0 +1,1 @@
+"""The kernels for each kind of device."""

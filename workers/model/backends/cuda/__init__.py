@@ -1,0 +1,1 @@
+"""NVIDIA and AMD GPUs: Triton kernels and CUDA graphs."""

@@ -1,1 +1,0 @@
-"""The runner for plain causal attention: one flat batch a step, over one pool of KV pages."""

@@ -1,0 +1,1 @@
+"""Runs the model that guesses: a draft model, or a checkpoint's multi-token head."""

@@ -1,0 +1,1 @@
+"""Images: from a file's bytes to the rows of a step."""

@@ -1,0 +1,1 @@
+"""A worker's process: its HTTP routes, its streams and its drain."""
