@@ -17,14 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from workers.checkpoint import spacy_files
-from workers.checkpoint.gguf import index as gguf_index
+from workers.checkpoint.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, checkpoint_files, first_saved, read_json
 from workers.common.errors import StartupError
 from workers.protocol.launch import Launch
 
 CONFIGS = ("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json")
-WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # Where and by what a config was saved.
 PROVENANCE = {"_name_or_path", "transformers_version", "peft_version", "base_model_name_or_path"}
 HUB_BLOB = re.compile(r".*/blobs/([0-9a-f]{64})")  # the hub's cache names a large file by its SHA-256
@@ -87,25 +84,7 @@ def _weights(launch: Launch) -> list[Path]:
     if spacy_files.is_pipeline(launch.folder):
         return spacy_files.files(launch.folder)
     files = checkpoint_files(launch.folder)
-    return files + (_checkpoint(launch.adapter_folder, ADAPTER_WEIGHTS) if launch.adapter_folder else [])
-
-
-def checkpoint_files(folder: Path) -> list[Path]:
-    """The files that a model's weights are loaded from."""
-    if index := gguf_index.read(folder):
-        return index.files
-    stated = read_json(folder / "config.json").get("transformers_weights")
-    return _checkpoint(folder, (stated.removesuffix(".index.json"),) if isinstance(stated, str) else WEIGHTS)
-
-
-def _checkpoint(folder: Path, names: tuple[str, ...]) -> list[Path]:
-    """The first of these files that is there, or the shards that its index names."""
-    for name in names:
-        if (folder / name).is_file():
-            return [folder / name]
-        if isinstance(shards := read_json(folder / f"{name}.index.json").get("weight_map"), dict):
-            return [folder / each for each in sorted(set(map(str, shards.values())))]
-    return []
+    return files + (first_saved(launch.adapter_folder, ADAPTER_WEIGHTS) if launch.adapter_folder else [])
 
 
 def _configs(launch: Launch) -> list[Path]:
@@ -135,14 +114,6 @@ def _heads(launch: Launch) -> list[Path]:
     kind = read_json(launch.folder / "config.json").get("model_type", "")
     names = CONFIG_MAPPING[kind].extra_files if kind in CONFIG_MAPPING else ()
     return [launch.folder / name for name in names if (launch.folder / name).is_file()]
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Empty for a file that is missing or damaged, which loading explains better."""
-    with suppress(OSError, ValueError):
-        if isinstance(content := json.loads(path.read_bytes()), dict):
-            return content
-    return {}
 
 
 def _without_provenance(value: Any) -> Any:

@@ -12,10 +12,10 @@ from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
 from workers.checkpoint import lora, quantization, spacy_files
-from workers.checkpoint.gguf import index as gguf_index
 from workers.checkpoint.gguf import sources as gguf
 from workers.checkpoint.hub_commit import Commit
 from workers.checkpoint.hub_timeout import first_line, hub_deadline
+from workers.checkpoint.weight_files import ADAPTER_WEIGHTS, WEIGHTS, checkpoint_files, first_saved
 from workers.common.errors import StartupError
 from workers.common.model_paths import split_tag
 from workers.common.settings import ModelSettings
@@ -26,7 +26,6 @@ log = logging.getLogger("baton")
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.tokenizer", "*.tiktoken", "*.jinja", "*.py"]
 CONFIG_FILES = ["config*.json", "*/config.json", "adapter_config.json", "modules.json", "sentence_*.json", "*.py"]
 CONFIG_FILES += ["*processor_config.json", "meta.json", *quantization.FILES]
-WEIGHT_FILES = ["model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"]
 LAST_LAYERS = ["*_Dense", "*_LayerNorm"]  # an embedder's folders, whose weights may be in either format
 OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "coreml/*", "metal/*", "runs/*", "consolidated*"]
 NOT_FOUND = (401, 403, 404)  # to a stranger, the hub answers alike for a private model and for none
@@ -43,12 +42,8 @@ class Snapshot:
     @property
     def weight_bytes(self) -> int:
         """The size of the weights' files, or 0 if they are not here."""
-        files = list(self.folder.glob("*.safetensors")) or self.folder.glob("pytorch_model*.bin")
-        if spacy_files.is_pipeline(self.folder):
-            files = spacy_files.files(self.folder)
-        elif index := gguf_index.read(self.folder):
-            files = [each for each in index.files if each.is_file()]
-        return sum(path.stat().st_size for path in files)
+        files = (spacy_files.files if spacy_files.is_pipeline(self.folder) else checkpoint_files)(self.folder)
+        return sum(path.stat().st_size for path in files if path.is_file())
 
 
 @dataclass(frozen=True)
@@ -255,9 +250,5 @@ def _cached(name: str, revision: str | None, weights: bool) -> Path | None:
 
 def _has_weights(folder: Path) -> bool:
     """Whether the weights are all here, in one file or in the shards that an index names."""
-    for name in WEIGHT_FILES:
-        index = folder / f"{name}.index.json"
-        files = set(json.loads(index.read_bytes())["weight_map"].values()) if index.is_file() else {name}
-        if all((folder / each).is_file() for each in files):
-            return True
-    return False
+    saved = (first_saved(folder, (name,)) for name in (*WEIGHTS, *ADAPTER_WEIGHTS))
+    return any(files and all(map(Path.is_file, files)) for files in saved)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from workers.checkpoint.fingerprint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from workers.checkpoint.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from workers.common.errors import StartupError
 
 MERGE = "Serve it as a model of its own, with --adapter."

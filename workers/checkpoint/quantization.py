@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from workers.checkpoint.fingerprint import read_json
+from workers.checkpoint.weight_files import read_json
 from workers.common.errors import StartupError
 
 FILES = ["config.json", "hf_quant_config.json"]

@@ -1,11 +1,10 @@
 """Explains the two ways in which a model's own Python code fails: it is not trusted, or it is out of date."""
 
 import importlib.metadata
-import json
 import traceback
-from contextlib import suppress
 from pathlib import Path
 
+from workers.checkpoint.weight_files import read_json
 from workers.common.settings import ModelSettings
 
 MODULES = "transformers_modules"  # the folder that transformers copies such code to, and imports it from
@@ -29,9 +28,7 @@ def explain(error: BaseException, settings: ModelSettings, folder: Path) -> str 
     if "This modeling file requires" in str(error):
         return f"The code of {settings.model} needs a package that is not installed. {error}"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if MODULES in Path(frame.filename).parts]
-    config = {}
-    with suppress(OSError, ValueError):
-        config = json.loads((folder / "config.json").read_bytes())
+    config = read_json(folder / "config.json")
     # Old code often fails inside transformers, which expects something of it that it lacks.
     if not frames and not ("auto_map" in config and isinstance(error, AttributeError | TypeError | ImportError)):
         return None

@@ -1,10 +1,9 @@
 """Finds a spaCy pipeline's files, and refuses the settings that it can't follow. It imports no spaCy."""
 
 import importlib.util
-import json
-from contextlib import suppress
 from pathlib import Path
 
+from workers.checkpoint.weight_files import read_json
 from workers.common.errors import StartupError
 from workers.common.settings import ModelSettings
 
@@ -24,11 +23,8 @@ def is_pipeline(folder: Path) -> bool:
 
 def read_meta(folder: Path) -> dict[str, str]:
     """spaCy's meta.json, or nothing if the folder has none."""
-    with suppress(OSError, ValueError):
-        meta = json.loads((folder / "meta.json").read_bytes())
-        if isinstance(meta, dict) and {"lang", "name", "version"} <= meta.keys():
-            return meta
-    return {}
+    meta = read_json(folder / "meta.json")
+    return meta if {"lang", "name", "version"} <= meta.keys() else {}
 
 
 def find(name: str) -> Path | None:

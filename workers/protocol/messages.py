@@ -20,6 +20,7 @@ from workers.protocol.deployment import Deployment
 
 VERSION = 1  # raise it when an older gateway or worker would misread a message
 ABANDON_SECONDS = 30  # a worker drops a connection, and so its sequence, after this long without a sign of its peer
+TEXT_ONLY = "it reads only text"  # why most models take no images
 MAX_LOGPROBS = 20  # alternatives to a token
 
 State = Literal["loading", "ready", "draining", "down"]
@@ -278,7 +279,7 @@ class Handshake(BaseModel):
     sampling: SamplingDefaults
     continues_prompt: bool = True  # False for an encoder-decoder, whose answer is a text of its own
     vision: VisionInfo | None = None
-    blind_reason: str = "it reads only text"  # if it has no `vision`
+    blind_reason: str = TEXT_ONLY  # if it has no `vision`
     checked: str | None = None  # names what has passed the start-up checks, if its next start may skip them
     adapters: dict[str, AdapterInfo] = {}  # those that it starts with, by name
     deployment: Deployment

@@ -47,6 +47,15 @@ def test_a_revision_chooses_the_weights_and_the_fingerprint(models):
     assert services[None].handshake.fingerprint != services["old"].handshake.fingerprint
 
 
+def test_a_second_copy_of_the_weights_does_not_count_towards_their_size(tmp_path):
+    """Mistral's folders have their own format beside transformers' shards."""
+    shards = {"a": "model-1.safetensors", "b": "model-2.safetensors", "c": "model-2.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    for name, size in {"model-1": 300, "model-2": 400, "consolidated": 700}.items():
+        (tmp_path / f"{name}.safetensors").write_bytes(bytes(size))
+    assert hub.Snapshot(tmp_path, None).weight_bytes == 700
+
+
 def test_the_doctors_plan_downloads_only_the_config(models):
     (launch,) = plan([ModelSettings(model="owner/tiny", revision="old", devices="cpu")], weights=False)
     assert [path.name for path in launch.folder.iterdir()] == ["config.json"]

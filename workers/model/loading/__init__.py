@@ -35,6 +35,7 @@ from workers.model.loading.verify import part_of, runs_on, torch_device, unquant
 from workers.model.quantized import QuantizedLinear
 from workers.protocol.deployment import Deployment
 from workers.protocol.launch import Launch
+from workers.protocol.messages import TEXT_ONLY
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Loaded:
     budgets: dict[torch.device, int]  # all that the worker may use of each device
     stages: int  # how many batches can usefully be in flight at once
     kernel_warnings: list[str]  # one for each kernel from the hub; it grows as the model first runs
-    blind_reason: str | None = "it reads only text"  # None if it has a vision tower to use
+    blind_reason: str | None = TEXT_ONLY  # None if it has a vision tower to use
     ranks: Ranks = field(default_factory=Ranks)  # with several, all the above is of this rank's share
 
     @property

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from transformers import core_model_loading as conversions
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from workers.checkpoint.fingerprint import checkpoint_files
 from workers.checkpoint.gguf import index as gguf_index
 from workers.checkpoint.quantized import QuantizedWeight, StoredWeight, Unsupported, formats
 from workers.checkpoint.quantized.reshaping import common_scheme, joined, with_inputs, with_outputs
 from workers.checkpoint.quantized.weight import Computed, Entries, Lazy, Stored
+from workers.checkpoint.weight_files import checkpoint_files
 from workers.common.errors import StartupError
 from workers.common.units import format_size
 from workers.model import experts

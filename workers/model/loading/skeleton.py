@@ -18,8 +18,8 @@ from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from workers.checkpoint import quantization, remote_code
-from workers.checkpoint.fingerprint import checkpoint_files
 from workers.checkpoint.quantized import Unsupported
+from workers.checkpoint.weight_files import checkpoint_files
 from workers.common.errors import StartupError
 from workers.common.settings import ModelSettings, Task
 from workers.devices.budget import budget
@@ -34,10 +34,10 @@ from workers.model.decoder import looks_fusable
 from workers.model.loading import contents, guesses, hub_kernels, quantize
 from workers.model.loading.split import NotSplittable, RankPlan, plan_rank
 from workers.model.loading.tasks import auto_class, detect_task, has_tower
+from workers.protocol.messages import TEXT_ONLY
 
 LIBRARIES = 512 * 2**20  # what torch and its workspaces take on a device before any activation
 USEFUL_CONTEXT = 8192  # with less KV than this, another GPU or a smaller type is worth its cost
-TEXT_ONLY = "it reads only text"
 RUNS_FIRST = re.compile(r"rotary|rope|per_layer|altup_proj")  # declared after the layers, but run before them
 RUNS_LAST = re.compile(r"final_layer_norm|project_out")  # and the reverse, in OPT and its kin
 

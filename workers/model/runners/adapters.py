@@ -1,6 +1,5 @@
 """Gives a worker its LoRA adapters: whether its runner takes any, the room for them, and what to warn of."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 
 from workers.checkpoint.lora import LoraFiles, read_lora, reserved_bytes
+from workers.checkpoint.weight_files import read_json
 from workers.engine.adapters import Adapter, Adapters
 from workers.model.loading import Loaded
 from workers.model.runners.build import Built
@@ -58,6 +58,4 @@ def _doubts(files: LoraFiles, launch: Launch, template: object) -> list[str]:
 def _template(folder: Path) -> object:
     with suppress(OSError, ValueError):
         return (folder / "chat_template.jinja").read_text()
-    with suppress(OSError, ValueError, AttributeError):
-        return json.loads((folder / "tokenizer_config.json").read_bytes()).get("chat_template")
-    return None
+    return read_json(folder / "tokenizer_config.json").get("chat_template")
