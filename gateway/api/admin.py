@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from gateway.access.keys import Caller
 from gateway.api.body import Body
-from gateway.api.replies import KEEP_ALIVE_SECONDS, event, json_reply
+from gateway.api.replies import DONE, KEEP_ALIVE_SECONDS, WAITING, event, json_reply
 from gateway.errors import ApiError, unexpected
 from gateway.requests.services import Services
 from gateway.supervisor.reload import Reloader
@@ -45,11 +45,11 @@ async def _narrate(caller: Caller, reloader: Reloader[Any], write: Write) -> byt
     async with asyncio.TaskGroup() as group:
         group.create_task(work())
         while True:
-            data = b": waiting\n\n"
+            data = WAITING
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(KEEP_ALIVE_SECONDS):
                     news = await events.get()
                 data = event(news)
                 if "progress" not in news:
-                    return data + b"data: [DONE]\n\n"
+                    return data + DONE
             await write(data)

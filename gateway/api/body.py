@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
 import orjson
-from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 from pydantic_core import CoreSchema
 
 from gateway.access.keys import Demand
@@ -58,6 +58,17 @@ class Body(BaseModel):
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+def refused(reason: str, *harmless: object) -> AfterValidator:
+    """For a field that Baton can't honour. Only the `harmless` values pass, which ask for nothing."""
+
+    def check(value: object) -> object:
+        if value not in harmless:
+            raise ValueError(f"{reason}; leave it out")
+        return value
+
+    return AfterValidator(check)
 
 
 B = TypeVar("B", bound=Body)

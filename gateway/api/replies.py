@@ -22,8 +22,8 @@ Json = dict[str, Any]
 KEEP_ALIVE_SECONDS = 5.0  # proxies close idle streams
 MANY_LOGPROBS = 256  # a reply with more is built in a thread, so that streams go on
 _LINE_BREAKS = re.compile(b"\xc2\x85|\xe2\x80[\xa8\xa9]")  # legal in JSON, but some clients split lines at them
-_DONE = b"data: [DONE]\n\n"
-_COMMENT = b": waiting\n\n"
+DONE = b"data: [DONE]\n\n"
+WAITING = b": waiting\n\n"
 
 
 class Reply(ABC):
@@ -48,7 +48,7 @@ class Reply(ABC):
 
     def idle(self) -> bytes:
         """What keeps a stream open while there is no news."""
-        return _COMMENT
+        return WAITING
 
     async def last_events(self, news: bytes, write: Write) -> bytes:
         """The last news and the closing, which go out together unless a dialect must wait between them."""
@@ -68,9 +68,9 @@ class Reply(ABC):
                     await write(data)
                     deltas = await generation.next()
                     if _is_large(deltas):
-                        data = await in_thread(self.news, deltas) or _COMMENT
+                        data = await in_thread(self.news, deltas) or WAITING
                     else:
-                        data = (self.news(deltas) or _COMMENT) if deltas else self.idle()
+                        data = (self.news(deltas) or WAITING) if deltas else self.idle()
             return await self.last_events(data, write)
         except Exception as error:
             failure = error if isinstance(error, ApiError) else unexpected(self.request_id)
@@ -129,10 +129,10 @@ class ChoicesReply(Reply):
         return self.chunks(map(self.part, deltas))
 
     def closing(self) -> bytes:
-        return (event(self._head | {"choices": [], "usage": self._usage()}) if self._include_usage else b"") + _DONE
+        return (event(self._head | {"choices": [], "usage": self._usage()}) if self._include_usage else b"") + DONE
 
     def failing(self, error: ApiError) -> bytes:
-        return event(error.body) + _DONE
+        return event(error.body) + DONE
 
     def chunks(self, choices: Iterable[Json]) -> bytes:
         tail: Json = {"usage": None} if self._include_usage else {}

@@ -2,13 +2,13 @@
 
 import re
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
 from gateway.api.anthropic.content import Turn, as_blocks
 from gateway.api.anthropic.tools import MessagesTool, MessagesToolChoice, Toolset
-from gateway.api.body import MAX_ITEMS, Body
+from gateway.api.body import MAX_ITEMS, Body, refused
 from gateway.api.openai.messages import TextPart
 from gateway.api.openai.tools import MAX_TOOLS
 from gateway.api.replies import Json
@@ -24,6 +24,7 @@ _NAMES = {
 }
 # Claude Code's first system block. It differs between conversations, and would keep them from sharing a prefix.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+Refused = Annotated[Any, refused("Baton runs no tools itself", [])]
 
 
 class Thinking(Body):
@@ -63,18 +64,10 @@ class CountRequest(TranslatedRequest):
     service_tier: Any = None
     speed: Any = None
 
-    # Refused, unless they ask for nothing.
-    container: Any = None
-    mcp_servers: Any = None
+    container: Refused = None
+    mcp_servers: Refused = None
 
     _system = field_validator("system", mode="before", json_schema_input_type=str | list[TextPart])(as_blocks)
-
-    @field_validator("container", "mcp_servers")
-    @classmethod
-    def _unsupported(cls, value: Any) -> Any:
-        if value != []:
-            raise ValueError("Baton runs no tools itself; leave it out")
-        return value
 
     @property
     def thinks(self) -> bool:

@@ -1,16 +1,21 @@
 """POST /v1/rerank and /v2/rerank, in Cohere's form."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 from starlette.responses import Response
 
 from gateway.access.keys import Caller
+from gateway.api.body import refused
 from gateway.api.encoders.common import MAX_INPUTS, EncoderOptions, sigmoid
 from gateway.api.replies import json_reply
 from gateway.requests.encode import floats
 from gateway.requests.services import Services
 from gateway.requests.token_ids import check_ids
+
+Refused = Annotated[
+    Any, refused("Baton scores each document's text as one piece, and does not support this", [], ["text"])
+]
 
 
 class RerankRequest(EncoderOptions):
@@ -22,10 +27,9 @@ class RerankRequest(EncoderOptions):
     raw_scores: bool = False  # logits, as in Text Embeddings Inference
     priority: Any = None  # accepted, with no effect
 
-    # Refused, unless they ask for nothing.
-    rank_fields: Any = None
-    max_chunks_per_doc: Any = None
-    relevant_spans: Any = None
+    rank_fields: Refused = None
+    max_chunks_per_doc: Refused = None
+    relevant_spans: Refused = None
 
     @field_validator("documents", mode="before", json_schema_input_type=list[str | dict[str, Any]])
     @classmethod
@@ -37,13 +41,6 @@ class RerankRequest(EncoderOptions):
             if not isinstance(text, str):
                 raise ValueError(f'item {index} must be a string, or look like {{"text": "..."}}')
         return texts
-
-    @field_validator("rank_fields", "max_chunks_per_doc", "relevant_spans")
-    @classmethod
-    def _unsupported(cls, value: Any) -> Any:
-        if value not in ([], ["text"]):
-            raise ValueError("Baton scores each document's text as one piece, and does not support this; leave it out")
-        return value
 
 
 async def rerank(services: Services, caller: Caller, body: RerankRequest) -> Response:

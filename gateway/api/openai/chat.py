@@ -1,12 +1,12 @@
 """POST /v1/chat/completions: its request and its reply."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 from starlette.responses import Response
 
 from gateway.access.keys import Caller
-from gateway.api.body import MAX_ITEMS
+from gateway.api.body import MAX_ITEMS, refused
 from gateway.api.openai.messages import Message
 from gateway.api.openai.options import GenerationOptions
 from gateway.api.openai.tools import Tools
@@ -19,6 +19,7 @@ from gateway.requests.services import Services
 from gateway.text.answer import CallDelta, Delta
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Refused = Annotated[Any, refused("Baton only generates text, and does not support this", ["text"])]
 
 
 class ChatRequest(GenerationOptions, Tools):
@@ -43,18 +44,10 @@ class ChatRequest(GenerationOptions, Tools):
     prompt_cache_retention: Any = None
     prompt_cache_options: Any = None
 
-    # Refused, unless they ask for nothing.
-    modalities: Any = None
-    audio: Any = None
-    web_search_options: Any = None
-    moderation: Any = None
-
-    @field_validator("modalities", "audio", "web_search_options", "moderation")
-    @classmethod
-    def _unsupported(cls, value: Any) -> Any:
-        if value != ["text"]:
-            raise ValueError("Baton only generates text, and does not support this; leave it out")
-        return value
+    modalities: Refused = None
+    audio: Refused = None
+    web_search_options: Refused = None
+    moderation: Refused = None
 
     @property
     def length_field(self) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
-from gateway.api.body import Body
+from gateway.api.body import Body, refused
 from gateway.errors import ApiError
 from gateway.requests.params import GenerationParams, OutputConstraint
 from workers.common.settings import SamplingFields
@@ -48,20 +48,13 @@ class StructuredOptions(Body):
     guided_choice: list[str] | None = Field(None, min_length=1)
     guided_grammar: str | None = None
     guided_whitespace_pattern: Any = None
-    guided_decoding_backend: Any = None
+    guided_decoding_backend: Annotated[Any, refused("the only back end is llguidance", "auto", "guidance")] = None
     structural_tag: Any = None
 
     @field_validator("guided_whitespace_pattern", "structural_tag")
     @classmethod
     def _needs_a_grammar(cls, value: Any) -> Any:
         raise ValueError("it is not supported; write a `grammar` in `structured_outputs` instead")
-
-    @field_validator("guided_decoding_backend")
-    @classmethod
-    def _one_backend(cls, value: Any) -> Any:
-        if value not in ("auto", "guidance"):
-            raise ValueError("the only back end is llguidance; leave it out")
-        return value
 
     def constraint(self) -> OutputConstraint | None:
         """What the answer must match, if anything."""

@@ -1,11 +1,11 @@
 """The body of POST /v1/responses."""
 
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from gateway.api.body import MAX_ITEMS, Body
+from gateway.api.body import MAX_ITEMS, Body, refused
 from gateway.api.openai.chat import Effort
 from gateway.api.openai.tools import MAX_TOOLS
 from gateway.api.replies import Json
@@ -20,6 +20,7 @@ _NAMES = {
     r"tool_choice\.function": "tool_choice",
     "reasoning_effort": "reasoning.effort",
 }
+Refused = Annotated[Any, refused("Baton does not support this", False, [])]
 
 
 class TextFormat(Body):
@@ -85,12 +86,11 @@ class ResponseRequest(TranslatedRequest):
     prompt_cache_retention: Any = None
     prompt_cache_options: Any = None
 
-    # Refused, unless they ask for nothing.
-    background: Any = None
-    conversation: Any = None
-    prompt: Any = None
-    context_management: Any = None
-    moderation: Any = None
+    background: Refused = None
+    conversation: Refused = None
+    prompt: Refused = None
+    context_management: Refused = None
+    moderation: Refused = None
 
     @field_validator("input", mode="before", json_schema_input_type=str | list[ConversationItem])
     @classmethod
@@ -112,13 +112,6 @@ class ResponseRequest(TranslatedRequest):
         if sum(max(1, len(tool.tools)) for tool in tools if not tool.hosted) > MAX_TOOLS:
             raise ValueError(f"there can be at most {MAX_TOOLS}, those in namespaces included")
         return tools
-
-    @field_validator("background", "conversation", "prompt", "context_management", "moderation")
-    @classmethod
-    def _unsupported(cls, value: Any) -> Any:
-        if value not in (False, []):
-            raise ValueError("Baton does not support this; leave it out")
-        return value
 
     @cached_property
     def offers(self) -> list[OfferedTool]:
