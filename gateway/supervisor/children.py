@@ -92,8 +92,7 @@ async def last_error(child: Child) -> StartupError:
 def _explain(exited: ChildExited) -> StartupError:
     if exited.code == -9:
         return StartupError("The worker was killed. If nobody did that, memory ran out: set a lower --max-memory.")
-    how = f"signal {-exited.code}" if exited.code < 0 else f"exit code {exited.code}"
-    return StartupError(f"The worker ended with {how}. See the server's log for its last words.")
+    return StartupError(f"The worker ended with {exited}. See the server's log for its last words.")
 
 
 async def in_own_thread(work: Callable[[], T]) -> T:

@@ -67,7 +67,7 @@ class Detokenizer:
         self._strip = vocabulary.strips_space and not continues_text
 
     def push(self, token: int, show_special: bool = False) -> str:
-        """Take more text, and return what is now safe to send."""
+        """The text that one more token completes."""
         if token in self._vocabulary.special and not show_special:
             return ""
         piece = self._vocabulary.pieces[token]
@@ -94,7 +94,7 @@ class StopMatcher:
         self.stopped: str | None = None  # the stop string, once one is found
 
     def push(self, text: str) -> str:
-        """Returns the text that is now safe to send."""
+        """Take more text, and return what is now safe to send."""
         if not self._stops:
             return text
         text = self._held + text

@@ -29,6 +29,7 @@ class ChildExited(Exception):
     """The child ended without the report that was awaited."""
 
     def __init__(self, code: int) -> None:
+        super().__init__(f"signal {-code}" if code < 0 else f"exit code {code}")
         self.code = code  # negative for a signal
 
 

@@ -170,7 +170,7 @@ class WorkerApp:
 
     async def _image(self, body: bytes) -> Response:
         request, service = ImageRequest.model_validate_json(body), self._ready
-        _check_tokens(service.handshake, request.fingerprint, [0], 0)
+        _check_tokens(service.handshake, request.fingerprint, [], 0)
         if service.image_tokens is None:
             raise HTTPException(409, "This worker takes no images.")
         current_tenant.set(request.tenant)

@@ -80,7 +80,7 @@ class Followers:
         except StartupError as error:
             how = f"failed: {error}"
         except ChildExited as exited:
-            how = f"ended with {f'signal {-exited.code}' if exited.code < 0 else f'exit code {exited.code}'}."
+            how = f"ended with {exited}."
         if self._ending:
             return
         log.error("The worker is exiting, since rank %d on %s %s", rank, self._labels[rank], how)

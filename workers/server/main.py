@@ -96,7 +96,7 @@ def _plan_apart(settings: ModelSettings) -> list[Launch]:
         try:
             return Plan.model_validate(child.ask(PlanRequest(models=[settings]).model_dump_json().encode())).launches
         except ChildExited as exited:
-            message = f"Planning ended with exit code {exited.code}. See the lines above, or run `baton doctor`."
+            message = f"Planning ended with {exited}. See the lines above, or run `baton doctor`."
             raise StartupError(message) from None
 
 

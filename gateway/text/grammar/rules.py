@@ -80,7 +80,7 @@ async def compose(
     """The text for `GenerateRequest.grammar`. `lark` has a `start` rule, and refers to `rules` by their names.
 
     It may name a special token as `<[id]>`. It needn't name the stop token, which may come wherever `start` can end.
-    `continues_text` is as for the answer's `Decoder`.
+    `continues_text` is as for the answer's `Detokenizer`.
     """
     if any(int(index) >= len(vocabulary.pieces) for index in re.findall(r"(?<!\S)<\[(\d+)\]>(?!\S)", lark)):
         raise ApiError(f"`{param}` needs a token that this model's vocabulary lacks.", param)

@@ -92,9 +92,7 @@ class BatchLayout:
     saves: Tensor | None = None  # [T] int32: the slot for the state after each token, or 0 for none
     # For a step with images in it or before it, on the device of its inputs:
     images: ImageRows | None = None
-    position_ids: Tensor | None = (
-        None  # for the model, if they are not [1, T] `positions`; [3, 1, T] only with `images`
-    )
+    position_ids: Tensor | None = None  # the model's, if not [1, T] `positions`; [3, 1, T] only with `images`
 
     @classmethod
     def build(

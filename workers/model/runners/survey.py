@@ -162,10 +162,8 @@ def _attention(
     # The mask has the last word: some models pass no window although they have one, and some the reverse.
     if not isinstance(attention_mask, CausalMask):
         raise NotPageable("its attention mask is neither causal nor a sliding window")
-    layer, size = (
-        LayerCache("kv", key.shape[1], key.shape[3], key.dtype, attention_mask.window, key.device),
-        key.shape[3],
-    )
+    size = key.shape[3]
+    layer = LayerCache("kv", key.shape[1], size, key.dtype, attention_mask.window, key.device)
     if latent.is_latent(module):
         layer, size = replace(layer, kind="latent", head_size=size + value.shape[3], rank=size), module.v_head_dim
     paged.note(layer, key, value)

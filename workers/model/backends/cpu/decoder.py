@@ -112,10 +112,8 @@ class FusedDecoder:
             if isinstance(mixer := described.attention, DeltaNet):
                 _bind_states(layer.delta_net, cache, next(pools)[0])
                 continue
-            options, heads = (
-                AttentionOptions(mixer.scale, window, mixer.softcap, mixer.sinks),
-                layer.output.inputs // mixer.head_size,
-            )
+            options = AttentionOptions(mixer.scale, window, mixer.softcap, mixer.sinks)
+            heads = layer.output.inputs // mixer.head_size
             layer.attention = own = describe(cache, heads, tokens.of(window), options)
             width = ((1 + mixer.gated) * heads + 2 * own.kv_heads) * mixer.head_size
             if (own.head_size, width) != (mixer.head_size, _outputs(layer.qkv)):

@@ -87,9 +87,7 @@ class PackedMatrix:
         if weight.dtype == torch.float32 and _fits_bfloat16(weight):
             weight = weight.bfloat16()
         self.format = Format.BFLOAT16_DOT if self._takes(Format.BFLOAT16_DOT) else FLOAT_FORMATS[weight.dtype]
-        if self.format == Format.BFLOAT16_DOT and (missing := -self.inputs % GROUP):
-            weight = F.pad(weight, (0, missing))
-        rows = self._in_panels(weight).contiguous()
+        rows = self._in_panels(_whole_groups(weight) if self.format == Format.BFLOAT16_DOT else weight).contiguous()
         self._panels = arena.zeros((rows.numel(),), rows.dtype)
         sizes = c_int64(len(rows)), c_int64(rows.shape[2])
         threads = torch.get_num_threads()
@@ -139,7 +137,7 @@ class PackedMatrix:
     def _in_groups(self, piece: QuantizedWeight) -> tuple[Tensor, Tensor]:
         """The levels as `kernels/groups.h` has them, and the scales: [panels, groups, scale and any offset, panel]."""
         scheme, steps = piece.scheme, -(-self.inputs // GROUP)
-        rows = self._in_panels(F.pad(piece.levels, (0, -self.inputs % GROUP))).contiguous()
+        rows = self._in_panels(_whole_groups(piece.levels)).contiguous()
         levels = rows.new_zeros(len(rows), steps * GROUP * self._panel * scheme.bits // 8)
         self._kernels.baton_pack_groups(pointer(rows), c_int64(len(rows)), c_int64(steps), scheme.bits, pointer(levels))
         scales = torch.stack([each for each in (piece.scales, piece.offsets) if each is not None], 2)
@@ -151,15 +149,18 @@ class PackedMatrix:
 
     def _in_words(self, matrix: Tensor) -> Tensor:
         """[outputs, inputs] -> [panels, words, panel, a word's inputs], padded with zeros."""
-        if missing := -self.inputs % GROUP:
-            matrix = F.pad(matrix, (0, missing))
-        return torch.unflatten(self._in_panels(matrix), 2, (-1, 4 // matrix.itemsize)).transpose(1, 2)
+        return torch.unflatten(self._in_panels(_whole_groups(matrix)), 2, (-1, 4 // matrix.itemsize)).transpose(1, 2)
 
     def _in_panels(self, rows: Tensor) -> Tensor:
         """[outputs, ...] -> [panels, panel, ...], padded with zeros."""
         if missing := -len(rows) % self._panel:
             rows = F.pad(rows, (0, 0) * (rows.ndim - 1) + (0, missing))
         return rows.reshape(-1, self._panel, *rows.shape[1:])
+
+
+def _whole_groups(matrix: Tensor) -> Tensor:
+    """With its inputs padded with zeros. `F.pad` would copy it even to add none."""
+    return F.pad(matrix, (0, missing)) if (missing := -matrix.shape[1] % GROUP) else matrix
 
 
 def _is_plain(weight: Tensor) -> bool:

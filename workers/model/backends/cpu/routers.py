@@ -18,9 +18,8 @@ class PackedRouter(TorchFunctionMode):
         super().__init__()
         self._forward, self._weight = router.forward, router.weight
         self._matrix = PackedMatrix(router.weight)
-        self.__func__ = (
-            router.forward.__func__
-        )  # it computes the same, so `is_hooked` must not keep it from being fused
+        # It computes the same, so `is_hooked` must not keep it from being fused.
+        self.__func__ = router.forward.__func__
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         with self:

@@ -34,10 +34,8 @@ class Tape:
         self.rotary_arguments: list[tuple[tuple[Any, ...], dict[str, Any]]] = []  # those after the positions
         self._calls: dict[object, deque[tuple[tuple[Any, ...], Tensor]]] = defaultdict(deque)
         self._random = torch.Generator().manual_seed(0)
-        ids, usual = (
-            torch.tensor([sample_tokens(model, TOKENS, seed=0)], device="cpu"),
-            model.config._attn_implementation,
-        )
+        ids = torch.tensor([sample_tokens(model, TOKENS, seed=0)], device="cpu")
+        usual = model.config._attn_implementation
         with ExitStack() as undo:
             undo.callback(model.set_attn_implementation, usual)
             model.set_attn_implementation("baton_paged")

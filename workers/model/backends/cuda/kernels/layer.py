@@ -78,10 +78,8 @@ def rotate_and_store(
     y = tl.where(is_value, x, y)
 
     tl.store(query + (token * HEADS + head) * SIZE + dim, y, real & is_query)
-    stores, is_cached = (
-        cache + (head - HEADS).to(tl.int64) * capacity * WIDTH,
-        ~is_query & (head < HEADS + 2 * KV_HEADS),
-    )
+    stores = cache + (head - HEADS).to(tl.int64) * capacity * WIDTH
+    is_cached = ~is_query & (head < HEADS + 2 * KV_HEADS)
     put(stores, tl.load(slots + token), y, is_cached, dim, 0, SIZE, SIZE, WIDTH, PAGE_SIZE)
 
 
