@@ -20,13 +20,13 @@ VARIANTS = {
     "trainable_token_indices": "trained embeddings",
     "lora_bias": "biases",
     "target_parameters": "adapted experts or other bare weights",
-    "layer_replication": "repeated layers",
-    "alora_invocation_tokens": "activated LoRA",
     "use_qalora": "QA-LoRA",
     "use_bdlora": "block-diagonal LoRA",
     "arrow_config": "Arrow routing",
     "kasa_config": "KaSA",
 }
+# Those that --adapter can't serve either: one shares a weight between layers, the other starts in mid-prompt.
+NOT_MERGEABLE = {"layer_replication": "repeated layers", "alora_invocation_tokens": "activated LoRA"}
 # These take the adapter's first values out of the base's weights, and PEFT does so again when it loads one.
 CHANGING_STARTS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
@@ -99,6 +99,7 @@ def read_config(name: str, folder: Path) -> LoraConfig:
         raise StartupError(f"The {ADAPTER_CONFIG} of {name} is not a JSON object. Save it again.") from None
     if (kind := stated.get("peft_type")) != "LORA":
         raise StartupError(f"The adapter {name} is of the kind {kind}, and --lora takes only LoRA. {MERGE}")
+    refuse_unmergeable(name, stated)
     for key, words in (VARIANTS | ({} if stated.get("bias", "none") == "none" else {"bias": "biases"})).items():
         if stated.get(key):
             raise StartupError(f"The adapter {name} has {words} (`{key}`), which --lora can't serve. {MERGE}")
@@ -112,6 +113,12 @@ def read_config(name: str, folder: Path) -> LoraConfig:
     except ValidationError as error:
         first = error.errors()[0]
         raise StartupError(f"The {ADAPTER_CONFIG} of {name} has a bad `{first['loc'][0]}`: {first['msg']}.") from None
+
+
+def refuse_unmergeable(name: str, stated: dict[str, Any]) -> None:
+    for key, words in NOT_MERGEABLE.items():
+        if stated.get(key):
+            raise StartupError(f"The adapter {name} has {words} (`{key}`), which Baton can't serve. Train it without.")
 
 
 def reserved_bytes(stated: int | None, folders: dict[str, Path]) -> int:

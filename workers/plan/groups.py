@@ -70,7 +70,8 @@ class PlannedModel:
 
         with about_draft():
             draft = self.draft.skeleton if self.draft else None
-        skeleton = Skeleton(self.settings, self.files.model.folder, self.files.adapter is not None, draft)
+        adapter = self.files.adapter.folder if self.files.adapter else None
+        skeleton = Skeleton(self.settings, self.files.model.folder, adapter, draft)
         skeleton.lora_bytes = self.lora_bytes
         return skeleton
 

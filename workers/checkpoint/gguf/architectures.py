@@ -202,6 +202,7 @@ class Architecture(NamedTuple):
     config: Callable[[Facts], Config]
     pairs_rotary: bool = False  # it put the halves of each query and key head side by side
     adds_one: bool = False  # to the norms' weights
+    interleaved: bool = False  # the model alternates its experts' gate and up rows, and keeps the stacks transposed
 
 
 ARCHITECTURES = {
@@ -223,7 +224,7 @@ ARCHITECTURES = {
     "gemma2": Architecture(lambda facts: _gemma(facts, "gemma2", 46), adds_one=True),
     "gemma3": Architecture(_gemma3, adds_one=True),
     "gemma4": Architecture(_gemma4),
-    "gpt-oss": Architecture(_gpt_oss),
+    "gpt-oss": Architecture(_gpt_oss, interleaved=True),
     "lfm2": Architecture(_as_transformers_has_it),
 }
 

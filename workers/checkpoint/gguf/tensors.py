@@ -69,7 +69,7 @@ def _entry(index: Index, config: Any, name: str, shape: torch.Size, sources: lis
         dtype, outer = ggml.FLOATS.get(info.kind, torch.uint8), info.shape[:-1]
         width = info.nbytes // math.prod(outer) // dtype.itemsize
         files.append(FileTensor(index.files[info.part], info.offset, dtype, (*outer, width)))
-    interleaved = config.model_type == "gpt_oss"  # which also keeps its stacks transposed
+    interleaved = ARCHITECTURES[index.architecture].interleaved
     rows, columns = _orders(index, config, name, infos[0].shape)
     if all(kind in ggml.TYPES for kind in kinds):
         if len(infos[0].shape) == 2:

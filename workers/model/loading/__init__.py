@@ -92,7 +92,7 @@ def prepare(launch: Launch, ranks: Ranks | None = None) -> tuple[Skeleton, str, 
 def _skeleton(launch: Launch) -> Skeleton:
     with about_draft():
         draft = _skeleton(launch.draft) if launch.draft else None
-    return Skeleton(launch.settings, launch.folder, launch.adapter_folder is not None, draft)
+    return Skeleton(launch.settings, launch.folder, launch.adapter_folder, draft)
 
 
 def load(launch: Launch) -> Loaded:

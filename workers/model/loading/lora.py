@@ -17,9 +17,10 @@ from workers.model.probe import describe
 PREFIX = "base_model.model."  # PEFT's wrapper
 FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 COPY = re.compile(r"(.+?)(?:\.base_layer)?\.weight")  # PEFT saves a head's own weights beside an update to it
+ROUNDING = 0.35  # of a row's length: 4 bits move it by about 0.1, and another token's row by about 1
 
 
-def fit(files: LoraFiles, model: Any, targets: Mapping[str, Target]) -> dict[Target, LowRank]:
+def fit(files: LoraFiles, model: Any, targets: Mapping[str, Target], quantized: bool) -> dict[Target, LowRank]:
     """`targets` has the layers that can be adapted, by name. Raises StartupError."""
     config, subject = files.config, f"The adapter {files.name}"
     made_for = f" (it was made for {config.base_model_name_or_path})" if config.base_model_name_or_path else ""
@@ -34,7 +35,7 @@ def fit(files: LoraFiles, model: Any, targets: Mapping[str, Target]) -> dict[Tar
             raise StartupError(f"{subject} adapts the {part} ({key}), which --lora can't serve. {MERGE}")
         if match := FACTOR.fullmatch(key):
             factors.setdefault(match[1], {})[match[2]] = tensor
-        elif not ((match := COPY.fullmatch(key)) and _is_copy(tensor, modules.get(_short(match[1])))):
+        elif not ((match := COPY.fullmatch(key)) and _is_copy(tensor, modules.get(_short(match[1])), quantized)):
             raise StartupError(f"{subject} has weights of its own for {key}, which --lora can't serve. {MERGE}")
 
     updates = {}
@@ -82,11 +83,17 @@ def _short(name: str) -> str:
     return re.sub(r"^((model|language_model)\.)+", "", name)
 
 
-def _is_copy(saved: Tensor, module: Any) -> bool:
-    weight = getattr(module, "weight", None)
-    if not isinstance(weight, Tensor) or weight.shape != saved.shape:
+def _is_copy(saved: Tensor, module: Any, quantized: bool) -> bool:
+    """A quantised model has lost the exact values, so there each row need only be as near as rounding leaves it."""
+    weight: Any = getattr(module, "weight", None)
+    if not isinstance(weight, Tensor) or weight.shape != saved.shape or weight.is_meta:
         return False
-    try:
+    if not quantized or saved.ndim != 2:
         return torch.equal(saved.to(weight.device, weight.dtype), weight)
-    except RuntimeError:  # it is quantised, or on disk
-        return False
+    weight = weight.dequantize() if hasattr(weight, "__tensor_flatten__") else weight  # torchao's
+    for rows in torch.arange(len(saved)).split(4096):
+        theirs, own = saved[rows].float(), torch.nn.functional.embedding(rows.to(weight.device), weight).cpu()
+        norms = theirs.norm(dim=1)
+        if ((own - theirs).norm(dim=1) > ROUNDING * norms.clamp(min=norms.mean())).any():
+            return False
+    return True

@@ -31,7 +31,7 @@ from workers.model import cache, traits
 from workers.model.backends.cpu.build import can_build
 from workers.model.capacity import TOWER_BYTES, context_limit, refuse_without_pages, step_limits
 from workers.model.decoder import looks_fusable
-from workers.model.loading import contents, guesses, hub_kernels, quantize
+from workers.model.loading import adapters, contents, guesses, hub_kernels, quantize
 from workers.model.loading.split import NotSplittable, RankPlan, plan_rank
 from workers.model.loading.tasks import auto_class, detect_task, has_tower
 from workers.protocol.messages import TEXT_ONLY
@@ -46,7 +46,7 @@ class Skeleton:
     """A model built on the meta device, with its config, its task and the options to load it with."""
 
     def __init__(
-        self, settings: ModelSettings, folder: Path, has_adapter: bool = False, draft: "Skeleton | None" = None
+        self, settings: ModelSettings, folder: Path, adapter: Path | None = None, draft: "Skeleton | None" = None
     ) -> None:
         self.settings, self.folder, self.draft = settings, folder, draft
         trust = settings.trust_remote_code
@@ -54,8 +54,10 @@ class Skeleton:
             self.config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
             self.saved_dtype = str(self.config.dtype).removeprefix("torch.")  # before `from_config` overwrites it
             self.task = detect_task(self.config, folder, settings)
-            self.blind_reason = _blind_reason(self.task, self.config, folder, settings, has_adapter)
-            self.auto_class = auto_class(self.task, self.config, sees=self.blind_reason is None)
+            whole = adapters.is_for_whole_model(adapter) if adapter else None
+            self.blind_reason = _blind_reason(self.task, self.config, folder, settings, whole)
+            with_tower = self.blind_reason is None or bool(whole and self.blind_reason != TEXT_ONLY)
+            self.auto_class = auto_class(self.task, self.config, sees=with_tower)
             stated = getattr(self.config, "quantization_config", None)
             stated = stated or getattr(self.config.get_text_config(decoder=True), "quantization_config", None)
             stated = stated or quantization.stated(settings.model, folder)
@@ -82,7 +84,7 @@ class Skeleton:
             raise StartupError(f"{settings.model} is quantised already. Leave out --quantize.")
         self._entries = contents.find(settings.model, folder, self.model, stated)
         self.contents: contents.Contents | None = None  # of a checkpoint that Baton reads itself
-        self._sort_out("an adapter is merged into them. --lora keeps them packed" if has_adapter else None)
+        self._sort_out("an adapter is merged into them. --lora keeps them packed" if adapter else None)
         if stated and not self.contents:  # transformers' quantiser may need them
             self.kernel_warnings = hub_kernels.gate(settings.model, allowed=True)
         self.lora_bytes = 0  # what `arrange` keeps free for adapters
@@ -270,7 +272,8 @@ class Skeleton:
         return sizes
 
 
-def _blind_reason(task: Task, config: Any, folder: Path, settings: ModelSettings, has_adapter: bool) -> str | None:
+def _blind_reason(task: Task, config: Any, folder: Path, settings: ModelSettings, whole: bool | None) -> str | None:
+    """`whole` says if an adapter was trained with the tower in place. Without an adapter it is None."""
     if task != "generate" or not has_tower(config, folder):
         return TEXT_ONLY
     if not settings.max_images:
@@ -279,8 +282,10 @@ def _blind_reason(task: Task, config: Any, folder: Path, settings: ModelSettings
         return "it is split by tensor"
     # Such a model, as Qwen3.5 is, has other names for its modules when it is loaded with its tower.
     text_alone = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type, "").endswith("ForCausalLM")
-    if text_alone and (has_adapter or isinstance(settings.device_map, dict)):
-        return "with an adapter or --device-map only its text model is loaded"
+    if text_alone and whole is False:
+        return "its adapter was made for its text model alone"
+    if text_alone and not whole and isinstance(settings.device_map, dict):
+        return "with --device-map only its text model is loaded"
     return None
 
 

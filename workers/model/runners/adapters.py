@@ -32,7 +32,7 @@ def load_adapters(
 
     def load(files: LoraFiles) -> Adapter:
         assert isinstance(bank, AdapterBank)
-        adapter = bank.load(files, room)
+        adapter = bank.load(files, room, quantized=bool(loaded.deployment.quantization))
         adapter.info.warnings += _doubts(files, launch, tokenizer.chat_template)
         return adapter
 

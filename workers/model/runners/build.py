@@ -1,6 +1,6 @@
 """Chooses how a generative model is run, and builds its engine."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -66,6 +66,7 @@ class Built:
     paths: FastPaths
     paged: PagedModel | None = None
     checks_can_be_skipped: bool = False  # by a later start of the same launch
+    kept: dict[LayerCache, torch.Tensor] = field(default_factory=dict)  # pools that steps fill besides the KV
 
 
 def build_engine(loaded: Loaded, settings: ModelSettings, launch: Launch | None = None, checked: bool = False) -> Built:
@@ -111,7 +112,8 @@ def _paged(loaded: Loaded, settings: ModelSettings, context: int, launch: Launch
         draft_budget = paths.draft_budget() if settings.speculate else 0
     if paged.has_states:  # each draft takes a snapshot's place
         draft_budget = min(draft_budget, capacity.snapshots // 4)
-    speculator = Speculator(drafting.drafter(paged, capacity, draft_budget) if drafting else None)
+    kept = drafting.keep_hidden(paged, capacity) if drafting else {}
+    speculator = Speculator(drafting.drafter(paged, capacity, draft_budget, kept) if drafting else None)
     limits = StepSize(max(capacity.max_batch, draft_budget), capacity.step_tokens, context, bool(window_pages))
     paged = replace(paths.capture(paged, reference, limits), adapted=AdapterBank(paged, paths, limits))
     if drafting:
@@ -127,7 +129,7 @@ def _paged(loaded: Loaded, settings: ModelSettings, context: int, launch: Launch
     # A GPU's checks also compile its kernels, and ranks must all take the same steps.
     plain = paged.device.type == "cpu" and not settings.device_map and loaded.ranks.size == 1
     needs_a_pass |= bool(drafting and drafting.fitted.needs_a_pass)
-    return Built(engine, capacity, "paged", reason, paths, paged, plain and not (paths.warnings or needs_a_pass))
+    return Built(engine, capacity, "paged", reason, paths, paged, plain and not (paths.warnings or needs_a_pass), kept)
 
 
 def _size(

@@ -29,7 +29,8 @@ SOURCES = Path(__file__).parents[2]
 def attach(built: Built, settings: ModelSettings, weights: str) -> str:
     """`weights` names the model's files and quantisation. Returns words for /status."""
     assert settings.kv_dir is not None and built.paged is not None  # the other runner refuses it
-    own = PoolBytes(built.paged.layers, built.paged.caches, bool(built.capacity.window_pages), built.capacity.max_batch)
+    layers, pools = [*built.paged.layers, *built.kept], [*built.paged.caches, *built.kept.values()]
+    own = PoolBytes(layers, pools, bool(built.capacity.window_pages), built.capacity.max_batch)
     ranks, limit = built.paged.ranks, settings.kv_dir_size or KV_DIR_SIZE
     tensors: Tensors = SplitBytes(own, ranks) if ranks.size > 1 else own
     if (least := sum(HEADER.size + size for size in tensors.sizes.values()) / KEPT) > limit:

@@ -19,7 +19,7 @@ from workers.checkpoint.lora import LoraFiles
 from workers.common.errors import StartupError
 from workers.common.units import format_size
 from workers.engine.adapters import Adapter
-from workers.engine.kv_cache import PAGE_SIZE
+from workers.engine.kv_cache import PAGE_SIZE, SPARE_PAGE
 from workers.engine.step import Span
 from workers.model.backends.adapter_rows import adapted, adapting
 from workers.model.backends.cpu.decoder import FusedDecoder
@@ -56,7 +56,7 @@ class AdapterBank:
         return self._forward(token_ids, layout, caches)
 
     @torch.inference_mode()
-    def load(self, files: LoraFiles, room: Callable[[int], int]) -> Adapter:
+    def load(self, files: LoraFiles, room: Callable[[int], int], quantized: bool = False) -> Adapter:
         """Raises StartupError. `room` gives the bytes that are left, of those that adapters hold."""
         if (number := next(each for each in count(1) if each not in self._loaded)) > MAX_ADAPTERS:
             raise StartupError(f"A worker holds at most {MAX_ADAPTERS} adapters, and {files.name} is one too many.")
@@ -64,7 +64,7 @@ class AdapterBank:
         try:
             self._targets = self._targets or find_targets(self._paged)
             named = {name: self._targets[module] for name, module in model.named_modules() if module in self._targets}
-            updates = fit(files, model, named)
+            updates = fit(files, model, named, quantized)
             size = sum((a.numel() + b.numel()) * target.dtype.itemsize for target, (a, b, _) in updates.items())
             if size > (left := room(sum(each.info.size for each in self._loaded.values()))):
                 raise StartupError(
@@ -145,7 +145,7 @@ def find_targets(paged: PagedModel) -> dict[nn.Module, Target]:
                     len(targets), width, out.shape[-1], out.device, out.dtype, rows != TRIAL_TOKENS
                 )
 
-    layers, spans = paged.layers, [Span(0, TRIAL_TOKENS, [1])]
+    layers, spans = paged.layers, [Span(0, TRIAL_TOKENS, [SPARE_PAGE])]  # a head's pool is written too, and in use
     layout = BatchLayout.build(spans, PAGE_SIZE, paged.device, rows=TRIAL_ROWS, has_states=paged.has_states)
     forward = ModelForward(paged.model, layers, [Backend(layer.device).kernel(layer) for layer in layers])
     with ExitStack() as hooks:

@@ -9,9 +9,11 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torchao.quantization import Int8Tensor, Int8WeightOnlyConfig, PerRow, quantize_
 from transformers import AutoModelForCausalLM, TorchAoConfig
 
+from tests.support import loras
 from tests.support.devices import load_model
 from tests.support.engines import request, run, start_service
 from tests.support.models import greedy, random_prompt, save_tiny
+from tests.support.vision import save_seeing
 from workers.common.errors import StartupError
 from workers.common.settings import ModelSettings
 from workers.devices.placement import weight_bytes
@@ -130,6 +132,30 @@ def test_an_adapter_for_another_model_is_refused(tmp_path, other):
     save_lora(save_tiny(tmp_path / "other", **other), tmp_path / "lora")
     with pytest.raises(StartupError, match="does not fit this model"):
         load_model(tmp_path / "base", adapter=str(tmp_path / "lora"))
+
+
+@pytest.mark.parametrize("variant", [{"layer_replication": [(0, 2), (1, 2)]}, {"alora_invocation_tokens": [3, 4]}])
+def test_an_adapter_that_merging_would_change_is_refused(tmp_path, variant):
+    loras.save_lora(save_tiny(tmp_path / "base"), lora := tmp_path / "lora", task_type="CAUSAL_LM", **variant)
+    for settings in ({"adapter": str(lora)}, {"lora": {"a": str(lora)}}):
+        with pytest.raises(StartupError, match=f"`{next(iter(variant))}`\\), which Baton can't serve"):
+            start_service(tmp_path / "base", **settings)
+
+
+@pytest.mark.parametrize(
+    ("whole", "settings", "blind"),
+    [(True, {}, None), (True, {"max_images": 0}, "--max-images is 0"), (False, {}, "its text model alone")],
+)
+def test_a_vision_model_is_loaded_as_its_adapter_was_trained(tmp_path, whole, settings, blind):
+    model, _ = save_seeing(base := tmp_path / "base", "qwen3_5")
+    model = model if whole else AutoModelForCausalLM.from_pretrained(base)
+    adapted = loras.save_lora(model, tmp_path / "lora", target_modules=["q_proj", "o_proj"])
+    settings = {"adapter": str(tmp_path / "lora"), "kv_memory": "4MiB", "max_context": 256} | settings
+    asked = request(PROMPT, 6, logprobs=0)
+    (event,) = run(start_service(base, **settings).engine, asked)
+    assert loras.error(adapted, asked, event) < 2e-3 < loras.error(model, asked, event)
+    reason = load_model(base, **settings).blind_reason
+    assert blind in reason if blind else reason is None
 
 
 def test_what_cannot_be_combined_is_refused(tmp_path):

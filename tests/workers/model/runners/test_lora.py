@@ -236,6 +236,22 @@ def test_an_adapter_for_another_base_is_refused(bare, tmp_path, other, words):
     assert "does not fit" in (message := refusal(bare, tmp_path)) and words in message
 
 
+@pytest.mark.parametrize("settings", [{"quantize": "int8"}, {"quantize": "int4"}, {"quantize": "int8", "eager": True}])
+def test_a_quantised_head_is_known_by_the_copy_that_peft_saves(tmp_path, settings):
+    adapted = save_lora(save_tiny(tmp_path / "base"), tmp_path, size=1, target_modules=["lm_head"])
+    service = start_service(tmp_path / "base", lora={"a": str(tmp_path)}, **settings)
+    own, base = (asking(service, name, PROMPT, 1, prompt_logprobs=0, logprobs=0) for name in ("a", None))
+    first, second = answers(service, own, base)
+    assert error(adapted, own, first) < error(adapted, base, second) / 2
+
+    tensors = load_file(weights := tmp_path / "adapter_model.safetensors")
+    head = tensors["base_model.model.lm_head.base_layer.weight"]
+    head[5] = head[6]  # as for a token that was added
+    save_file(tensors, weights)
+    with pytest.raises(StartupError, match="weights of its own for lm_head"):
+        service.adapters.add(read_lora("b", tmp_path))
+
+
 def test_broken_files_are_refused(site, bare, tmp_path):
     assert "not a PEFT adapter" in refusal(bare, tmp_path)
     save_lora(site[1][None], tmp_path, target_modules=["lm_head"])

@@ -9,8 +9,10 @@ from transformers.modeling_layers import MtpModel
 from tests.support.architectures import DELTA_NET, save
 from tests.support.drafts import add_head, guess_freely
 from tests.support.engines import request, run, start_service
+from tests.support.loras import save_lora
 from tests.support.models import greedy, random_prompt, save_tiny
 from tests.support.same_bits import bits, subjects
+from workers.checkpoint.lora import read_lora
 from workers.common.settings import ModelSettings
 from workers.plan import plan
 from workers.plan.estimate import estimate
@@ -81,6 +83,32 @@ def test_its_logits_are_those_of_transformers(tmp_path, make, execution):
     assert {len(guesses) for _, guesses, _ in seen} >= {0, 1, 2}
     for tokens, guesses, logits in seen:
         torch.testing.assert_close(logits, expected_logits(model, head, tokens, guesses), atol=2e-3, rtol=0)
+
+
+def assert_guesses_right(model, engine, prompt):
+    head, seen = MtpModel.from_pretrained(model, device_map={"": "cpu"}).eval(), watch(engine)
+    run(engine, request(prompt, 6))
+    assert seen
+    for tokens, guesses, logits in seen:
+        torch.testing.assert_close(logits, expected_logits(model, head, tokens, guesses), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("make", [save_deepseek, save_qwen])
+def test_it_guesses_as_well_from_a_prefix_on_disk(tmp_path, make):
+    model, prompt = make(tmp_path / "model"), random_prompt(100)
+    for _ in range(2):
+        engine = guess_freely(start_service(tmp_path / "model", kv_dir=str(tmp_path / "kv"), **SMALL).engine)
+        assert_guesses_right(model, engine, prompt)
+    assert engine.stats.kv_dir_loaded_tokens
+
+
+def test_the_first_adapter_leaves_what_it_has_cached(tmp_path):
+    model = save_deepseek(tmp_path / "model")
+    save_lora(model, tmp_path / "lora", target_modules=["o_proj"])
+    service = start_service(tmp_path / "model", lora_memory="4MiB", **SMALL)
+    run(engine := guess_freely(service.engine), request(PROMPT, 1))
+    service.adapters.add(read_lora("a", tmp_path / "lora"))
+    assert_guesses_right(model, engine, PROMPT)
 
 
 @pytest.mark.parametrize("settings", [{"dtype": "float32"}, {"dtype": "bfloat16", "quantize": "int8"}])

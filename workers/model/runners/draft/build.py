@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from workers.common.errors import StartupError
 from workers.common.heap import trim_heap
@@ -11,7 +12,7 @@ from workers.common.settings import ModelSettings
 from workers.common.units import format_size
 from workers.engine.drafter import Drafter
 from workers.engine.hybrid_cache import HybridCache
-from workers.engine.kv_cache import PAGE_SIZE, KVCache
+from workers.engine.kv_cache import KVCache
 from workers.model.backends.cpu.backend import DRAFT_BUDGET
 from workers.model.backends.cpu.linear import packed_bytes
 from workers.model.backends.plain.backend import GPU_DRAFT_BUDGET, StepSize
@@ -67,8 +68,20 @@ class Drafting:
         room = room | {paged.device: room[paged.device] - self.weight_bytes} | measured
         return room | {paged.device: room[paged.device] - (HYBRID_STATES + 1) * state_bytes(paged.layers)[paged.device]}
 
-    def drafter(self, served: PagedModel, capacity: Capacity, rows: int) -> Drafter:
-        """For steps of up to so many `rows`. Call it before the served model's steps are captured."""
+    def keep_hidden(self, served: PagedModel, capacity: Capacity) -> dict[LayerCache, Tensor]:
+        """Have the served model's steps, not yet captured, store what a head reads. Returns that pool, if any.
+
+        It lies beside the model's KV, page for page, so that a cached prefix has its hidden states too.
+        """
+        if not self.head:
+            return {}
+        (pool,) = self.fitted.paths.allocate([self.head.hidden_cache], max(capacity.pages, PROBE_PAGES))
+        forward: Any = served.forward  # the model's own or the fused step
+        forward.keep_hidden(_by_slot(pool if pool.is_cpu else pool.zero_()))  # a CPU's pages are blank until touched
+        return {self.head.hidden_cache: pool}
+
+    def drafter(self, served: PagedModel, capacity: Capacity, rows: int, kept: dict[LayerCache, Tensor]) -> Drafter:
+        """For steps of up to so many `rows`. `kept` is from `keep_hidden`."""
         paged, paths, sampler = self.fitted.paged, self.fitted.paths, self.fitted.sampler
         pages = max(capacity.pages, PROBE_PAGES)
         seats, cache = min(capacity.max_batch, max(1, rows // 2)), KVCache(capacity.pages)
@@ -80,12 +93,8 @@ class Drafting:
         paged = paths.capture(paged, self.fitted.reference, limits)
         vocabulary = served.model.config.get_text_config().vocab_size
         guesser = Guesser(paged, sampler, vocabulary)
-        if head := self.head:  # the hidden states lie beside the model's KV, so that a cached prefix has its own too
-            (pool,) = paths.allocate([head.hidden_cache], pages)
-            hidden = pool.view((pages + 1) * PAGE_SIZE, -1)
-            forward: Any = served.forward  # the model's own or the fused step, since it has no graphs yet
-            forward.keep_hidden(hidden if hidden.is_cpu else hidden.zero_())  # a CPU's pages are blank until touched
-            guesser = HeadGuesser(paged, sampler, vocabulary, hidden)
+        if head := self.head:
+            guesser = HeadGuesser(paged, sampler, vocabulary, _by_slot(kept[head.hidden_cache]))
         return Drafter(guesser, cache, seats, self.context, capacity.step_tokens, skipped=int(head is not None))
 
     def report(self, paths: FastPaths, capacity: Capacity, rows: int) -> None:
@@ -97,6 +106,10 @@ class Drafting:
             paths.warnings.append("A step has no room for a guess. Raise --kv-memory or --step-tokens.")
         if self.context < capacity.max_context:
             paths.warnings.append(f"The draft guesses only within its own context, of {self.context:,} tokens.")
+
+
+def _by_slot(pool: Tensor) -> Tensor:
+    return pool.view(-1, pool.shape[-1])
 
 
 def timed_budget(device: torch.device) -> int:
