@@ -62,9 +62,9 @@ def _run(message: Any, parent: Parent) -> None:
     app.drain.on_signals(grace=math.inf)  # the supervisor keeps the time, which a reload may change
     listener = listen("127.0.0.1", 0)
     port = listener.getsockname()[1]
-    service = start(launch, listener, app)
+    start(launch, listener, app)
     parent.report(port=port)  # which says that it has loaded
-    service.engine.run()
+    app.run_engine()
 
 
 def _rank(message: Any, parent: Parent) -> None:

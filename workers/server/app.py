@@ -7,6 +7,7 @@ import os
 import secrets
 import threading
 from functools import partial
+from typing import NoReturn
 
 import orjson
 from pydantic import ValidationError
@@ -53,6 +54,7 @@ class WorkerApp:
         self.service: Service | None = None
         self.drain = Drain(self._hand_over, lambda: self.service is not None, self._flush)
         self._streams: Streams | None = None
+        self._exiting = False
         self._compilers = FairPool(2, "grammar")  # more would take the model's cores
         self._decoders = FairPool(1, "image")  # a large picture takes hundreds of megabytes
         self._routes = {
@@ -67,6 +69,13 @@ class WorkerApp:
         }
         if supervised:  # it reads files, which only the process that started this one may ask for
             self._routes["POST", "/adapters"] = self._adapters
+
+    def run_engine(self) -> NoReturn:
+        """If the engine fails, the routes go on answering while Python shuts down, and must send work elsewhere."""
+        try:
+            self._ready.engine.run()
+        finally:
+            self._exiting = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def respond(body: bytes) -> None:
@@ -102,6 +111,8 @@ class WorkerApp:
             details = {name: getattr(error, name, None) for name in ("param", "code")}
             return _json(orjson.dumps({"error": str(error), **details}), 400)
         except Exception as error:
+            if self._exiting:  # its thread pools have closed, which is no fault of this request
+                return _json(orjson.dumps({"error": "This worker is exiting."}), 503)
             log.exception("A call to %s failed", scope["path"])
             return _json(orjson.dumps({"error": f"The worker failed with {type(error).__name__}."}), 500)
 

@@ -58,7 +58,7 @@ def run_alone(settings: ModelSettings, host: str, port: int, secret: str | None,
         log.info("%s", line)
     log.info("Worker ready on port %d", listener.getsockname()[1])
     threading.Thread(target=_exit_if_stuck, args=[service.engine, settings.step_timeout], daemon=True).start()
-    service.engine.run()
+    app.run_engine()
 
 
 def _exit_if_stuck(engine: StepLoop, timeout: float) -> NoReturn:
