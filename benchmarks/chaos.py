@@ -300,9 +300,12 @@ class Faults:
         _reload(self.site.supervisor)
 
     def drop(self) -> None:
-        """Shut down every connection of a worker, through a copy of its descriptor."""
+        """Shut down every HTTP connection of a worker, through a copy of its descriptor."""
         handle = os.pidfd_open(pid := self._busy(self.rng.choice(self.site.gateways))["pid"])
+        ranks = {each.laddr for child in psutil.Process(pid).children() for each in child.net_connections()}
         for connection in psutil.Process(pid).net_connections():
+            if connection.raddr in ranks:  # that would end the worker, and nothing here restarts a shared one
+                continue
             if connection.raddr and (copy := ctypes.CDLL(None).syscall(SYS_PIDFD_GETFD, handle, connection.fd, 0)) >= 0:
                 with contextlib.suppress(OSError), socket.socket(fileno=copy) as end:
                     end.shutdown(socket.SHUT_RDWR)
