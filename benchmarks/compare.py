@@ -21,7 +21,7 @@ NAMES = ("single", "batch", "agent")
 @click.argument("model", default=SMOL)
 @click.option("--only", multiple=True, help="Run only the entrants with these names.")
 @click.option("--workload", "workloads", multiple=True, type=click.Choice(NAMES), default=NAMES)
-@click.option("--requests", type=int, help="Requests for each client, to shorten a slow model's run.")
+@click.option("--requests", type=int, help="Requests for each client of single and batch, for a slow model.")
 @click.option("--llama", "llamas", multiple=True, default=["llama-server"], help="Builds of llama-server to try.")
 @click.option(
     "--openvino", metavar="PYTHON", help="That of an environment with openvino-genai, optimum-intel and nncf."

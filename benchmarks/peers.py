@@ -38,7 +38,7 @@ class Entrant:
 def entrants(
     model: str, scratch: Path, requests: int | None, llamas: list[str], openvino: str | None
 ) -> Iterator[Entrant]:
-    """Those that are installed. `requests` shortens every workload to that many for each client."""
+    """Those that are installed. `requests` shortens `single` and `batch` to that many for each client."""
 
     def served(command: list[str], ready: str, **fields: Any) -> Any:
         return partial(_served, command, ready, model, fields, requests)
@@ -96,7 +96,9 @@ def _served(
 
 def _workload(name: str, requests: int | None) -> Workload:
     shape = WORKLOADS[name]
-    return dataclasses.replace(shape, requests=requests * shape.clients) if requests else shape
+    if not requests or shape.shared_words:  # its later requests cost little, and only they meet a warm cache
+        return shape
+    return dataclasses.replace(shape, requests=requests * shape.clients)
 
 
 @contextlib.contextmanager
