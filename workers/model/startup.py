@@ -136,6 +136,7 @@ def _add_sight(loaded: Loaded, built: Built, launch: Launch, tower_attention: st
     if loaded.blind_reason:
         return Sight({"blind_reason": loaded.blind_reason})
     from workers.model.runners.seeing import SeeingRunner  # late, since transformers' processors take a second
+    from workers.model.vision.pictures import BadImage
     from workers.model.vision.setup import find_tower
 
     try:
@@ -143,7 +144,7 @@ def _add_sight(loaded: Loaded, built: Built, launch: Launch, tower_attention: st
             raise LookupError("only the paged runner takes them")
         tower = find_tower(loaded.model, loaded.input_device, launch.folder, launch.settings.max_image_tokens)
     except Exception as error:
-        reason = f"they failed at start-up ({probe.describe(error)})"
+        reason = f"they failed at start-up ({error if isinstance(error, BadImage) else probe.describe(error)})"
         built.paths.warnings.append(f"Images will be refused, since {reason}.")
         return Sight({"blind_reason": reason})
     loaded.model.set_attn_implementation({"vision_config": tower_attention})  # paging replaced every part's

@@ -18,6 +18,7 @@ from workers.protocol.messages import Image, ImageTokens
 
 KEPT_BYTES = 256 * 2**20  # of embeddings, on the host; a cached prefix may end inside an image
 MOST_SCALINGS = 8  # some processors' sizes go in steps, and some have only one
+ENLARGING = ("Idefics3Processor", "SmolVLMProcessor")  # they bring any picture to their longest edge
 TEXT_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"}
 DEEP = "deepstack_visual_embeds"  # Qwen3-VL adds more of an image to its first layers
 
@@ -78,17 +79,23 @@ class Tower:
     def _inputs(self, data: str) -> dict[str, Any]:
         """A tower's time can grow with the square of the tokens, and Qwen's files allow 16,384: minutes on a CPU."""
         picture, scale = decode(data), 1.0
-        for _ in range(MOST_SCALINGS):
-            inputs = self._process(ImageOps.scale(picture, scale) if scale < 1 else picture)
+        for attempt in range(MOST_SCALINGS):
+            inputs = self._process(picture, scale)
             if (count := inputs["input_ids"].shape[1]) <= self._max_tokens:
                 return inputs
-            scale *= 0.98 * (self._max_tokens / count) ** 0.5
+            scale *= 0.98**2**attempt * (self._max_tokens / count) ** 0.5  # ever more boldly, to get past a step
             if scale * min(picture.size) < 1:
                 break
-        raise BadImage(f"It takes {count} tokens even when scaled down, and --max-image-tokens is {self._max_tokens}.")
+        limit = f"--max-image-tokens is {self._max_tokens}"
+        raise BadImage(f"It takes {count} tokens even when scaled down, and {limit}. Raise that.")
 
-    def _process(self, picture: Picture) -> dict[str, Any]:
-        processor, options = self._processor, {"add_special_tokens": False, "return_tensors": "pt"}
+    def _process(self, picture: Picture, scale: float) -> dict[str, Any]:
+        processor = self._processor
+        options: dict[str, Any] = {"add_special_tokens": False, "return_tensors": "pt"}
+        if scale < 1 and type(processor).__name__ in ENLARGING:
+            options["size"] = {"longest_edge": round(scale * processor.image_processor.size["longest_edge"])}
+        elif scale < 1:
+            picture = ImageOps.scale(picture, scale)
         try:
             return dict(processor(text=[processor.image_token], images=[[picture]], **options))
         except (ValueError, ZeroDivisionError) as error:

@@ -1,11 +1,17 @@
 """Images in the paged runner, against `generate()`."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
+from transformers import Idefics3Config, Idefics3Processor
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from tests.support.engines import request, run, start_service
 from tests.support.models import greedy, random_prompt
 from tests.support.vision import ANSWER, FAMILIES, Seeing, encoded, picture, save_seeing
 from workers.model.vision.pictures import BadImage
+from workers.model.vision.tower import Tower
 from workers.protocol.messages import Image
 
 
@@ -40,6 +46,19 @@ def test_an_image_that_fails_in_the_tower_harms_no_other_request(seeing):
     bad = good.model_copy(update={"images": [good.images[0].model_copy(update={"data": "AAAA", "digest": "bad"})]})
     failed, answered = run(seeing.engine, bad, good)
     assert "failed on an image" in failed["error"] and answered["ids"] == expected
+
+
+@pytest.mark.parametrize("limit", [1000, 300, 100])
+def test_a_processor_that_enlarges_every_picture_is_kept_to_the_limit(tmp_path, limit):
+    tokenizer = save_seeing(tmp_path, "qwen3_5")[1].tokenizer
+    tokenizer.add_tokens(["<global-img>", *(f"<row_{i}_col_{j}>" for i in range(1, 5) for j in range(1, 5))], True)
+    pixels = Idefics3ImageProcessorPil(size={"longest_edge": 128}, max_image_size={"longest_edge": 32})
+    processor = Idefics3Processor(pixels, tokenizer, image_seq_len=64)
+    config = Idefics3Config(image_token_id=tokenizer.convert_tokens_to_ids("<image>"))
+    model = SimpleNamespace(config=config, model=None, get_decoder=torch.nn.Identity)
+    unlimited, limited = (Tower(model, torch.device("cpu"), processor, most) for most in (4096, limit))
+    data = encoded(picture(0, (50, 50)))
+    assert 64 < len(limited.tokens(data).ids) <= limit < len(unlimited.tokens(data).ids)
 
 
 def test_a_picture_of_too_many_tokens_is_scaled_down(tmp_path):

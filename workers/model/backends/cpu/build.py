@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import logging
 import os
 import shlex
 import shutil
@@ -14,6 +15,8 @@ from pathlib import Path
 import torch  # Loads torch's OpenMP runtime first, so that the kernels bind to it and share its threads.
 
 from workers.checkpoint.quantized import INT4
+
+log = logging.getLogger("baton")
 
 SOURCES = Path(__file__).parent / "kernels"
 FLAGS = ("-O3", "-std=gnu11", "-fPIC", "-shared", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno")
@@ -84,6 +87,7 @@ def _load_from(folder: Path, name: str, command: list[str]) -> ctypes.CDLL:
     path = folder / name
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
+        log.info("Compiling the kernels for this CPU, which only a first start has to do")
         with tempfile.TemporaryDirectory(dir=folder) as private:  # another worker may be building too
             built = Path(private) / name
             objects = {each: f"{private}/{each.stem}.o" for each in sorted(SOURCES.glob("*.c"))}
