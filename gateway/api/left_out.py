@@ -3,6 +3,7 @@
 import logging
 import re
 from functools import lru_cache
+from typing import Any
 
 log = logging.getLogger("baton")
 
@@ -10,6 +11,14 @@ log = logging.getLogger("baton")
 def hosted_tool(kind: str) -> None:
     """Log, once for each type, that such a tool or a record of its use is left out."""
     _warn_once(kind if re.fullmatch("[a-z0-9_]{1,64}", kind) else "(not shown)")
+
+
+def hosted_record(record: Any, kinds: re.Pattern[str], stand_in: str) -> Any:
+    """An unvalidated block or item as it came or, if it records a hosted tool's use, an empty one of another type."""
+    if isinstance(record, dict) and isinstance(kind := record.get("type"), str) and kinds.fullmatch(kind):
+        hosted_tool(kind)
+        return {"type": stand_in}
+    return record
 
 
 @lru_cache(maxsize=256)

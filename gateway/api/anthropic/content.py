@@ -109,10 +109,7 @@ class ContentBlock(_Readable):
     @model_validator(mode="before")
     @classmethod
     def _without_server_tools(cls, block: Any) -> Any:
-        if isinstance(block, dict) and isinstance(kind := block.get("type"), str) and _SERVER_BLOCK.fullmatch(kind):
-            left_out.hosted_tool(kind)
-            return {"type": "server_tool_use"}
-        return block
+        return left_out.hosted_record(block, _SERVER_BLOCK, "server_tool_use")
 
     @model_validator(mode="after")
     def _no_file(self) -> Self:

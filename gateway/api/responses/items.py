@@ -80,10 +80,7 @@ class ConversationItem(Body):
     @model_validator(mode="before")
     @classmethod
     def _without_hosted_tools(cls, item: Any) -> Any:
-        if isinstance(item, dict) and isinstance(kind := item.get("type"), str) and _HOSTED_ITEM.fullmatch(kind):
-            left_out.hosted_tool(kind)
-            return {"type": "hosted_call"}
-        return item
+        return left_out.hosted_record(item, _HOSTED_ITEM, "hosted_call")
 
     @field_validator("output", mode="before", json_schema_input_type=str | list[ItemPart])
     @classmethod
